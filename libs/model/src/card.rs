@@ -1,0 +1,111 @@
+//! A card as one scan of the host saw it.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::id::{AfuId, InterfaceId};
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Card {
+    /// The function that manages the card. In a virtual machine, the only one to be seen.
+    pub pci_address: String,
+    pub driver: String,
+    pub model: Option<String>,
+    pub interface: Option<InterfaceId>,
+    pub numa_node: Option<u32>,
+    /// The host path of the management device, such as `/dev/dfl-fme.0`.
+    pub management_node: Option<String>,
+    /// Sorted by number.
+    pub ports: Vec<Port>,
+    /// A fault of the whole card.
+    pub fault: Option<Fault>,
+    /// The driver is loading a bitstream, so a disabled port is no fault.
+    pub loading: bool,
+    pub sensors: Sensors,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Port {
+    /// The number that the management device knows this port by.
+    pub number: u32,
+    /// The card's own address, or that of the SR-IOV function which the port was given to.
+    pub pci_address: String,
+    /// The host path of the port's device, such as `/dev/dfl-port.0`.
+    pub node: String,
+    pub afu: Afu,
+    pub fault: Option<Fault>,
+}
+
+/// What a port says it holds.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Afu {
+    /// The port has no function of its own, or its ID could not be read.
+    #[default]
+    Absent,
+    /// The port is disabled: briefly during a reset or a load, and lastingly after a failed load.
+    Disabled,
+    Loaded(AfuId),
+}
+
+impl Afu {
+    pub fn id(self) -> Option<AfuId> {
+        match self {
+            Self::Loaded(id) => Some(id),
+            Self::Absent | Self::Disabled => None,
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Sensors {
+    pub temperature_celsius: Option<f64>,
+    pub power_watts: Option<f64>,
+    /// How many of the card's and its ports' error registers are not zero.
+    pub error_registers_set: u32,
+}
+
+/// Why a card or a port cannot be used.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Fault {
+    pub reason: Reason,
+    /// Names the file or register and its value. It holds no reading that changes from scan to scan.
+    pub message: String,
+}
+
+impl Fault {
+    pub fn new(reason: Reason, message: impl Into<String>) -> Self {
+        Self { reason, message: message.into() }
+    }
+}
+
+impl fmt::Display for Fault {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: {}", self.reason, self.message)
+    }
+}
+
+/// The kinds of fault. Their names appear in statuses, Events and metric labels.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Reason {
+    /// A sysfs value is missing or malformed.
+    Unreadable,
+    /// No driver is bound to the card.
+    NoDriver,
+    /// An ID reads as all ones, or reading the card does not return.
+    NotResponding,
+    ErrorRegister,
+    Overheated,
+    LoadFailed,
+    ResetFailed,
+    /// The port is disabled, and no load is under way.
+    PortDisabled,
+    /// A pod holds the device, and its card has left the host.
+    Missing,
+}
+
+impl fmt::Display for Reason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(self, f)
+    }
+}
