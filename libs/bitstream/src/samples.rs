@@ -1,0 +1,76 @@
+//! Builds small bitstream files for tests.
+
+use std::io::Write;
+
+use flate2::{Compression, write::GzEncoder};
+use proptest::{collection::vec, prelude::*, sample::Index, test_runner::RngSeed};
+use serde_json::{Value, json};
+
+pub const INTERFACE: &str = "69528db6eb31577a8c3668f9faa081f6";
+pub const AFU: &str = "d8424dc4a4a3c413f89e433683f9040b";
+pub const HASH: &str = "0123456789abcdef0123456789abcdef01234567";
+
+pub fn metadata(interface: &str, afu: &str) -> Value {
+    json!({"version": 1, "afu-image": {
+        "interface-uuid": interface,
+        "accelerator-clusters": [{"name": "sample", "accelerator-type-uuid": afu}],
+    }})
+}
+
+pub fn gbs(payload: &[u8]) -> Vec<u8> {
+    gbs_with(&metadata(INTERFACE, AFU), payload)
+}
+
+pub fn gbs_with(metadata: &Value, payload: &[u8]) -> Vec<u8> {
+    let json = metadata.to_string();
+    [&crate::gbs::MAGIC[..], &(json.len() as u32).to_le_bytes(), json.as_bytes(), payload].concat()
+}
+
+pub fn gzip(bytes: &[u8]) -> Vec<u8> {
+    let mut encoder = GzEncoder::new(Vec::new(), Compression::fast());
+    encoder.write_all(bytes).unwrap();
+    encoder.finish().unwrap()
+}
+
+pub fn aocx(gbs: &[u8]) -> Vec<u8> {
+    let inner = elf(&[(".acl.gbs.gz", &gzip(gbs))]);
+    elf(&[(".acl.board", b"pac_a10\n\0"), (".acl.rand_hash", HASH.as_bytes()), (".acl.fpga.bin", &inner)])
+}
+
+/// A little-endian ELF32 file: header, section data, section names, section table.
+pub fn elf(sections: &[(&str, &[u8])]) -> Vec<u8> {
+    const PROGBITS: usize = 1;
+    const STRTAB: usize = 3;
+    let entry = |name, kind, offset, size| [name, kind, 0, 0, offset, size, 0, 0, 1, 0].map(|word: usize| word as u32);
+    let (mut file, mut names, mut table) = (vec![0; 52], vec![0], vec![[0; 10]]);
+    for (name, data) in sections {
+        table.push(entry(names.len(), PROGBITS, file.len(), data.len()));
+        names.extend(name.bytes().chain([0]));
+        file.extend(*data);
+    }
+    table.push(entry(0, STRTAB, file.len(), names.len()));
+    file.extend(names);
+
+    let (table_offset, count) = (file.len() as u32, table.len() as u8);
+    file[..7].copy_from_slice(b"\x7fELF\x01\x01\x01");
+    file[32..36].copy_from_slice(&table_offset.to_le_bytes());
+    file[46..52].copy_from_slice(&[40, 0, count, 0, count - 1, 0]);
+    file.extend(table.iter().flatten().flat_map(|word| word.to_le_bytes()));
+    file
+}
+
+pub fn seeded() -> ProptestConfig {
+    ProptestConfig { cases: 512, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() }
+}
+
+/// `file` with a few bytes changed, and sometimes cut short.
+pub fn damaged(file: Vec<u8>) -> impl Strategy<Value = Vec<u8>> {
+    (vec(any::<(Index, u8)>(), 1..4), any::<Option<Index>>()).prop_map(move |(changes, cut)| {
+        let mut file = file.clone();
+        for (at, byte) in changes {
+            *at.get_mut(&mut file) = byte;
+        }
+        file.truncate(cut.map_or(file.len(), |at| at.index(file.len())));
+        file
+    })
+}
