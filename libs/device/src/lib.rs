@@ -1,0 +1,29 @@
+//! Finds, checks and programs the FPGA cards of a host.
+//!
+//! Everything here blocks. Two rules follow from the drivers:
+//!
+//! - The last close of a port resets its function, so a scan reads sysfs and never opens a device.
+//! - The kernel loads any image into any port, in use or not, so [`Host::load`] makes those checks.
+
+mod control;
+mod error;
+mod family;
+#[cfg(test)]
+mod fixture;
+mod host;
+mod intel;
+mod ioctl;
+mod load;
+mod pci;
+mod state;
+mod sysfs;
+
+pub use error::{Error, LoadError};
+pub use family::{PortInfo, Region};
+pub use host::Host;
+pub use load::{Outcome, holds};
+pub use state::{
+    file::write_atomically,
+    quarantine::{Entry, Quarantine},
+    records::{Record, Records, boot_id},
+};

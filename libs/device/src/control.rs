@@ -1,0 +1,239 @@
+//! Operations on a card other than loading it.
+//!
+//! Each scans the card afresh, because the node names in the caller's copy may since have passed to another card.
+
+use std::{
+    fs::File,
+    io::{self, ErrorKind},
+    os::unix::fs::OpenOptionsExt,
+    path::PathBuf,
+    thread,
+    time::{Duration, Instant},
+};
+
+use gatefold_model::card::{Card, Port, Reason};
+
+use crate::{Error, Host, PortInfo, pci, sysfs};
+
+/// How long a rebound card may take to show its devices.
+const REBIND_TIMEOUT: Duration = Duration::from_secs(5);
+
+impl Host {
+    /// Clears a port's errors and resets its function. Fails with [`Error::InUse`] if a process holds it open.
+    pub fn reset(&self, card: &Card, port: u32) -> Result<(), Error> {
+        let card = self.rescan(card)?;
+        let (family, port) = (self.family(&card)?, find_port(&card, port)?);
+        let device = self.open_exclusively(port)?;
+        family.clear_errors(&self.function(&port.pci_address), port)?;
+        family.reset(&device).map_err(Error::io("reset", &self.node_path(&port.node)))
+    }
+
+    /// Whether [`Self::release`] could succeed, as far as can be told without opening anything.
+    pub fn check_release(&self, card: &Card, port: u32) -> Result<(), Error> {
+        management_node(card)?;
+        match find_port(card, port)?.pci_address == card.pci_address {
+            true => Ok(()),
+            false => Err(Error::refused(&card.pci_address, format!("has already released port {port}"))),
+        }
+    }
+
+    /// Takes a port from the card's physical function, so that an SR-IOV function can have it.
+    pub fn release(&self, card: &Card, port: u32) -> Result<(), Error> {
+        let card = self.rescan(card)?;
+        self.check_release(&card, port)?;
+        let (path, device) = self.open_management(&card)?;
+        match self.family(&card)?.release(&device, port) {
+            Err(error) if error.kind() == ErrorKind::ResourceBusy => {
+                Err(Error::InUse { node: find_port(&card, port)?.node.clone() })
+            }
+            result => result.map_err(Error::io("release the port through", &path)),
+        }
+    }
+
+    /// Whether [`Self::assign`] could succeed, as far as can be told without opening anything.
+    pub fn check_assign(&self, card: &Card, port: u32) -> Result<(), Error> {
+        management_node(card)?;
+        self.check_no_virtual_functions(card)?;
+        match find_port(card, port) {
+            Ok(_) => Err(Error::refused(&card.pci_address, format!("has not released port {port}"))),
+            Err(_) => Ok(()),
+        }
+    }
+
+    /// Gives a released port back to the card's physical function.
+    pub fn assign(&self, card: &Card, port: u32) -> Result<(), Error> {
+        let card = self.rescan(card)?;
+        self.check_assign(&card, port)?;
+        let (path, device) = self.open_management(&card)?;
+        self.family(&card)?.assign(&device, port).map_err(|error| match error.kind() {
+            ErrorKind::InvalidInput => Error::NoPort { card: card.pci_address.clone(), port },
+            _ => Error::io("assign the port through", &path)(error),
+        })
+    }
+
+    /// Whether [`Self::recover`] could succeed, as far as can be told without opening anything.
+    pub fn check_recover(&self, card: &Card) -> Result<(), Error> {
+        if card.loading {
+            return Err(Error::Loading { card: card.pci_address.clone() });
+        }
+        self.check_no_virtual_functions(card)?;
+        let wanted = self.family(card)?.pci_driver();
+        match self.function(&card.pci_address).driver() {
+            Some(driver) if driver != wanted => {
+                Err(Error::refused(&card.pci_address, format!("is bound to {driver}, which may be using it")))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Rebinds the driver of an idle card, which enables a port that a failed load left disabled. A card without a
+    /// driver is only bound. Returns the card as it then is: its nodes may have new numbers.
+    pub fn recover(&self, card: &Card) -> Result<Card, Error> {
+        let card = self.rescan(card)?;
+        self.check_recover(&card)?;
+        // Closed again before the unbind, since a descriptor must not outlive its device.
+        drop(card.ports.iter().map(|port| self.open_exclusively(port)).collect::<Result<Vec<_>, _>>()?);
+
+        let address = &card.pci_address;
+        let driver = self.root().join(pci::DRIVERS).join(self.family(&card)?.pci_driver());
+        let tell = |file| {
+            let path = driver.join(file);
+            sysfs::write(&path, address).map_err(Error::io("write to", &path))
+        };
+        if !lacks_driver(&card) || self.function(address).driver().is_some() {
+            tell("unbind")?;
+        }
+        tell("bind")?;
+
+        let deadline = Instant::now() + REBIND_TIMEOUT;
+        loop {
+            let now = self.rescan(&card)?;
+            if !lacks_driver(&now) && now.ports.len() >= card.ports.len() || Instant::now() > deadline {
+                return Ok(now);
+            }
+            thread::sleep(Duration::from_millis(50));
+        }
+    }
+
+    /// Asks the management device. Waits for any load to end.
+    pub fn api_version(&self, card: &Card) -> Result<u32, Error> {
+        let card = self.rescan(card)?;
+        let (path, device) = self.open_management(&card)?;
+        self.family(&card)?.api_version(&device).map_err(Error::io("query", &path))
+    }
+
+    /// Asks a port's device. **This resets the port's function** unless another process holds the port open.
+    pub fn port_info(&self, card: &Card, port: u32) -> Result<PortInfo, Error> {
+        let card = self.rescan(card)?;
+        let node = &find_port(&card, port)?.node;
+        self.family(&card)?.port_info(&self.open(node, 0)?).map_err(Error::io("query", &self.node_path(node)))
+    }
+
+    pub(crate) fn rescan(&self, card: &Card) -> Result<Card, Error> {
+        self.card(&card.pci_address).ok_or_else(|| Error::NoCard { card: card.pci_address.clone() })
+    }
+
+    /// The drivers refuse this while anyone has the port open, and then keep others out.
+    pub(crate) fn open_exclusively(&self, port: &Port) -> Result<File, Error> {
+        self.open(&port.node, libc::O_EXCL)
+    }
+
+    pub(crate) fn open_management(&self, card: &Card) -> Result<(PathBuf, File), Error> {
+        let node = management_node(card)?;
+        Ok((self.node_path(node), self.open(node, 0)?))
+    }
+
+    fn open(&self, node: &str, flags: i32) -> Result<File, Error> {
+        let path = self.node_path(node);
+        let opened = File::options().read(true).write(true).custom_flags(flags).open(&path);
+        opened.map_err(|error: io::Error| match error.kind() {
+            ErrorKind::ResourceBusy => Error::InUse { node: node.to_owned() },
+            _ => Error::io("open", &path)(error),
+        })
+    }
+
+    fn node_path(&self, node: &str) -> PathBuf {
+        self.root().join(node.trim_start_matches('/'))
+    }
+
+    fn check_no_virtual_functions(&self, card: &Card) -> Result<(), Error> {
+        let function = self.function(&card.pci_address);
+        if function.virtuals().is_empty() && function.number("sriov_numvfs").unwrap_or(0_u32) == 0 {
+            return Ok(());
+        }
+        let why = format!("has virtual functions; first write 0 to {}", function.dir.join("sriov_numvfs").display());
+        Err(Error::refused(&card.pci_address, why))
+    }
+}
+
+pub(crate) fn find_port(card: &Card, number: u32) -> Result<&Port, Error> {
+    let port = card.ports.iter().find(|port| port.number == number);
+    port.ok_or_else(|| Error::NoPort { card: card.pci_address.clone(), port: number })
+}
+
+pub(crate) fn management_node(card: &Card) -> Result<&str, Error> {
+    card.management_node.as_deref().ok_or_else(|| match &card.fault {
+        Some(fault) => Error::Faulty { card: card.pci_address.clone(), fault: fault.clone() },
+        None => Error::refused(&card.pci_address, "has no management device here; use the host that has it"),
+    })
+}
+
+fn lacks_driver(card: &Card) -> bool {
+    card.fault.as_ref().is_some_and(|fault| fault.reason == Reason::NoDriver)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{fs, os::unix::fs::symlink};
+
+    use super::*;
+    use crate::fixture::{CARD, Tree};
+
+    fn driver_files(tree: &Tree) -> [PathBuf; 2] {
+        let files = ["unbind", "bind"].map(|file| tree.host.root().join(pci::DRIVERS).join("dfl-pci").join(file));
+        files.iter().for_each(|file| tree.write(file, ""));
+        files
+    }
+
+    #[test]
+    fn errors_are_cleared_by_writing_their_value_where_the_driver_wants_it() {
+        let tree = Tree::opae();
+        tree.write(tree.port("errors/errors"), "0x10");
+        tree.write(tree.port("errors/clear"), "");
+        // A plain file takes no ioctl, so the reset that follows fails.
+        let error = tree.host.reset(&tree.card(), 0).unwrap_err().to_string();
+        assert!(error.starts_with("cannot reset") && error.contains("intel-fpga-port.0"), "{error}");
+        assert_eq!(fs::read_to_string(tree.port("errors/clear")).unwrap(), "0x10\n");
+    }
+
+    #[test]
+    fn recovery_unbinds_and_binds_the_card() {
+        let tree = Tree::dfl();
+        let files = driver_files(&tree);
+        assert_eq!(tree.host.recover(&tree.card()).unwrap(), tree.card());
+        assert_eq!(files.map(|file| sysfs::read(&file).unwrap()), [CARD, CARD]);
+    }
+
+    #[test]
+    fn recovery_leaves_a_card_that_may_be_busy_alone() {
+        let (with_vf, loading, passed_through) = (Tree::dfl(), Tree::dfl(), Tree::dfl());
+        with_vf.add_virtual("0000:05:00.1", 1, 1);
+        loading.write(loading.fme("dfl-fme-mgr.0/fpga_manager/fpga0/state"), "write");
+        symlink("../../drivers/vfio-pci", passed_through.pci(CARD).join("driver")).unwrap();
+        for (tree, why) in [(with_vf, "has virtual functions"), (loading, "is loading"), (passed_through, "vfio-pci")] {
+            let files = driver_files(&tree);
+            let error = tree.host.recover(&tree.card()).unwrap_err().to_string();
+            assert!(error.contains(why), "{error}");
+            assert_eq!(files.map(|file| sysfs::read(&file).unwrap()), ["", ""]);
+        }
+    }
+
+    #[test]
+    fn a_port_is_released_and_assigned_only_from_the_other_state() {
+        let tree = Tree::dfl();
+        let (host, card) = (&tree.host, tree.card());
+        assert!(host.check_release(&card, 0).is_ok() && host.check_assign(&card, 1).is_ok());
+        assert_eq!(host.release(&card, 1).unwrap_err().to_string(), "card 0000:05:00.0 has no port 1");
+        assert_eq!(host.assign(&card, 0).unwrap_err().to_string(), "card 0000:05:00.0 has not released port 0");
+    }
+}

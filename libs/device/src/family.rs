@@ -1,0 +1,74 @@
+//! What a driver family provides. Guards, records and the choice of family are the host's.
+
+use std::{collections::BTreeMap, fs::File, io};
+
+use gatefold_model::card::{Card, Port};
+use serde::Serialize;
+
+use crate::{
+    Error,
+    pci::{Function, Ids},
+};
+
+pub trait Family: Send + Sync {
+    /// The name in [`Card::driver`].
+    fn name(&self) -> &'static str;
+
+    fn pci_driver(&self) -> &'static str;
+
+    /// The directory under `/sys/class` that leads to the functions which the driver has bound.
+    fn class(&self) -> &'static str;
+
+    /// Whether the driver would bind a function with these IDs.
+    fn supports(&self, ids: Ids) -> bool;
+
+    fn model(&self, function: &Function) -> Option<String>;
+
+    /// Whether the driver has bound this function and it stands for a card. Cheap, and reads no register.
+    fn has_card(&self, function: &Function) -> bool;
+
+    /// `None` exactly when [`Self::has_card`] is false. Opens no device.
+    fn scan(&self, function: &Function) -> Option<Card>;
+
+    /// Facts for people, by name. Opens no device.
+    fn attributes(&self, function: &Function) -> BTreeMap<&'static str, String>;
+
+    /// `function` is the one that has the port. The caller holds the port exclusively.
+    fn clear_errors(&self, function: &Function, port: &Port) -> Result<(), Error>;
+
+    fn reset(&self, port: &File) -> io::Result<()>;
+
+    fn program(&self, function: &Function, management: &File, port: u32, payload: &[u8]) -> Result<(), Rejection>;
+
+    fn release(&self, management: &File, port: u32) -> io::Result<()>;
+
+    fn assign(&self, management: &File, port: u32) -> io::Result<()>;
+
+    fn api_version(&self, device: &File) -> io::Result<u32>;
+
+    fn port_info(&self, port: &File) -> io::Result<PortInfo>;
+}
+
+/// A load that the driver did not complete.
+pub struct Rejection {
+    pub error: io::Error,
+    /// What the card gave as the reason. May be empty.
+    pub status: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct PortInfo {
+    pub api_version: u32,
+    pub umsgs: u32,
+    pub regions: Vec<Region>,
+}
+
+/// A range of a port's device that can be mapped.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+pub struct Region {
+    pub index: u32,
+    pub flags: u32,
+    pub size: u64,
+    pub offset: u64,
+}

@@ -1,0 +1,175 @@
+//! Small sysfs trees of plain files, for tests. EBUSY and the ioctls themselves need the card simulator.
+
+use std::{
+    collections::BTreeMap,
+    fs::{self, File},
+    io,
+    os::unix::fs::symlink,
+    path::{Path, PathBuf},
+};
+
+use gatefold_bitstream::Bitstream;
+use gatefold_model::card::{Card, Port};
+use tempfile::TempDir;
+
+use crate::{
+    Error, Host, PortInfo, Records,
+    family::{Family, Rejection},
+    intel::{DFL, Intel},
+    pci::{self, Function, Ids},
+};
+
+pub const CARD: &str = "0000:05:00.0";
+pub const INTERFACE: &str = "69528db6eb31577a8c3668f9faa081f6";
+pub const NLB0: &str = "d8424dc4a4a3c413f89e433683f9040b";
+pub const NLB3: &str = "f7df405cbd7acf7222f144b0b93acd18";
+
+/// A host with one card, [`CARD`], that holds [`NLB0`].
+pub struct Tree {
+    pub host: Host,
+    pub records: Records,
+    fme: &'static str,
+    port: &'static str,
+    dir: TempDir,
+}
+
+impl Tree {
+    pub fn dfl() -> Self {
+        let tree = Self::new("fpga_region/region0/dfl-fme.0", "fpga_region/region0/dfl-port.0");
+        tree.add_dfl(CARD, 0);
+        tree
+    }
+
+    pub fn opae() -> Self {
+        let tree = Self::new("fpga/intel-fpga-dev.0/intel-fpga-fme.0", "fpga/intel-fpga-dev.0/intel-fpga-port.0");
+        tree.add_function(CARD, "0x09c4");
+        tree.add_device(&tree.fme(""), &[("pr/interface_id", INTERFACE), ("errors/fme-errors/errors", "0x0")]);
+        tree.add_port(&tree.port(""), 0);
+        tree
+    }
+
+    fn new(fme: &'static str, port: &'static str) -> Self {
+        let dir = tempfile::tempdir().unwrap();
+        Self { host: Host::new(dir.path()), records: Records::new(dir.path().join("state")), fme, port, dir }
+    }
+
+    pub fn add_function(&self, address: &str, device: &str) -> PathBuf {
+        for (file, value) in [("vendor", "0x8086"), ("device", device), ("numa_node", "1")] {
+            self.write(self.pci(address).join(file), value);
+        }
+        self.pci(address)
+    }
+
+    pub fn add_dfl(&self, address: &str, index: u32) {
+        let region = self.add_function(address, "0x09c4").join(format!("fpga_region/region{index}"));
+        let files = [
+            ("dfl-fme-region.1/fpga_region/region9/compat_id", INTERFACE),
+            ("dfl-fme-mgr.0/fpga_manager/fpga0/state", "unknown"),
+            ("errors/fme_errors", "0x0"),
+            ("errors/catfatal_errors", "0x0"),
+        ];
+        let fme = region.join(format!("dfl-fme.{index}"));
+        self.add_device(&fme, &files);
+        symlink(".", fme.join("driver")).unwrap();
+        self.add_port(&region.join(format!("dfl-port.{index}")), 0);
+        let class = self.dir.path().join("sys/class/fpga_region");
+        fs::create_dir_all(&class).unwrap();
+        symlink(&region, class.join(format!("region{index}"))).unwrap();
+    }
+
+    /// An SR-IOV function of [`CARD`] that has the port of that `number`.
+    pub fn add_virtual(&self, address: &str, index: u32, number: u32) {
+        let dir = self.add_function(address, "0x09c5");
+        self.add_port(&dir.join(format!("fpga_region/region{index}/dfl-port.{index}")), number);
+        symlink(format!("../{CARD}"), dir.join("physfn")).unwrap();
+        symlink(format!("../{address}"), self.pci(CARD).join("virtfn0")).unwrap();
+    }
+
+    fn add_port(&self, dir: &Path, number: u32) {
+        let number = number.to_string();
+        self.add_device(dir, &[("id", &number), ("afu_id", NLB0), ("errors/errors", "0x0"), ("power_state", "0x0")]);
+    }
+
+    fn add_device(&self, dir: &Path, files: &[(&str, &str)]) {
+        files.iter().for_each(|(file, value)| self.write(dir.join(file), value));
+        self.write(self.dir.path().join("dev").join(dir.file_name().unwrap()), "");
+    }
+
+    pub fn write(&self, path: impl AsRef<Path>, value: &str) {
+        fs::create_dir_all(path.as_ref().parent().unwrap()).unwrap();
+        fs::write(path, format!("{value}\n")).unwrap();
+    }
+
+    pub fn pci(&self, address: &str) -> PathBuf {
+        self.dir.path().join(pci::DEVICES).join(address)
+    }
+
+    pub fn fme(&self, file: &str) -> PathBuf {
+        self.pci(CARD).join(self.fme).join(file)
+    }
+
+    pub fn port(&self, file: &str) -> PathBuf {
+        self.pci(CARD).join(self.port).join(file)
+    }
+
+    pub fn card(&self) -> Card {
+        self.host.card(CARD).unwrap()
+    }
+
+    /// The same DFL host, on which a load makes the payload the port's AFU ID. A payload that is no ID fails.
+    pub fn programmable_host(&self) -> Host {
+        let family = Programmable { dfl: Intel::new(DFL), afu_id: self.port("afu_id"), records: self.records.clone() };
+        Host::with_families(self.dir.path().into(), vec![Box::new(family)])
+    }
+}
+
+pub fn gbs(interface: &str, afu: &str, payload: &str) -> Bitstream {
+    let image =
+        serde_json::json!({"interface-uuid": interface, "accelerator-clusters": [{"accelerator-type-uuid": afu}]});
+    let json = serde_json::json!({"afu-image": image}).to_string();
+    let length = (json.len() as u32).to_le_bytes();
+    Bitstream::parse([b"XeonFPGA\xb7GBSv001", &length[..], json.as_bytes(), payload.as_bytes()].concat()).unwrap()
+}
+
+struct Programmable {
+    dfl: Intel,
+    afu_id: PathBuf,
+    records: Records,
+}
+
+macro_rules! as_dfl {
+    ($($name:ident($($argument:ident: $type:ty),*) -> $result:ty;)*) => {
+        $(fn $name(&self, $($argument: $type),*) -> $result { self.dfl.$name($($argument),*) })*
+    };
+}
+
+impl Family for Programmable {
+    fn program(&self, _: &Function, _: &File, port: u32, payload: &[u8]) -> Result<(), Rejection> {
+        assert_eq!(self.records.get(CARD, port).unwrap(), Some(crate::Record::Loading), "a crash now would mislead");
+        if payload.len() != NLB0.len() {
+            return Err(Rejection {
+                error: io::Error::from_raw_os_error(libc::EIO),
+                status: "reconfig CRC error".into(),
+            });
+        }
+        fs::write(&self.afu_id, payload).unwrap();
+        Ok(())
+    }
+
+    as_dfl! {
+        name() -> &'static str;
+        pci_driver() -> &'static str;
+        class() -> &'static str;
+        supports(ids: Ids) -> bool;
+        model(function: &Function) -> Option<String>;
+        has_card(function: &Function) -> bool;
+        scan(function: &Function) -> Option<Card>;
+        attributes(function: &Function) -> BTreeMap<&'static str, String>;
+        clear_errors(function: &Function, port: &Port) -> Result<(), Error>;
+        reset(port: &File) -> io::Result<()>;
+        release(management: &File, port: u32) -> io::Result<()>;
+        assign(management: &File, port: u32) -> io::Result<()>;
+        api_version(device: &File) -> io::Result<u32>;
+        port_info(port: &File) -> io::Result<PortInfo>;
+    }
+}

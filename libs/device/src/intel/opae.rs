@@ -1,0 +1,33 @@
+//! Intel's older, out-of-tree driver, `intel-fpga-pci`, which came with OPAE.
+
+use super::{Dialect, sensors};
+use crate::ioctl::Abi;
+
+pub const OPAE: Dialect = Dialect {
+    name: "opae",
+    pci_driver: "intel-fpga-pci",
+    abi: Abi::Opae,
+    class: "fpga",
+    container_prefix: "intel-fpga-dev.",
+    fme_prefix: "intel-fpga-fme.",
+    port_prefix: "intel-fpga-port.",
+    interface_id: "pr/interface_id",
+    fme_errors: "errors/fme-errors/errors",
+    clear_port_errors: "errors/clear",
+    find_sensors: sensors::find_mgmt,
+};
+
+/// Names the status bits that a failed load returns.
+pub fn describe_status(bits: u64) -> String {
+    const NAMES: [&str; 7] = [
+        "operation error",
+        "CRC error",
+        "incompatible image",
+        "IP protocol error",
+        "FIFO overflow",
+        "timeout",
+        "secure load error",
+    ];
+    let set = NAMES.iter().enumerate().filter(|(bit, _)| bits >> bit & 1 == 1);
+    set.map(|(_, name)| *name).collect::<Vec<_>>().join(", ")
+}

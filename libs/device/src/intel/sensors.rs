@@ -1,0 +1,123 @@
+//! A card's temperature, power and thermal alarms.
+
+use std::{
+    fs,
+    ops::Range,
+    path::{Path, PathBuf},
+};
+
+use gatefold_model::card::{Fault, Reason, Sensors};
+
+use crate::sysfs;
+
+/// Absent sensors read as zero, or as a negative number cast to unsigned.
+const PLAUSIBLE_CELSIUS: Range<f64> = 1.0..200.0;
+/// A D5005 has the deepest `hwmon`, behind an SPI bus.
+const MAX_HWMON_DEPTH: usize = 7;
+
+/// The files to read in each scan.
+#[derive(Default)]
+pub struct Sources {
+    /// While these exist, the rest is valid.
+    pub dirs: Vec<PathBuf>,
+    thermometers: Vec<Thermometer>,
+    alarms: Vec<PathBuf>,
+    /// In order of preference, each with its units per watt.
+    power: Vec<(PathBuf, f64)>,
+}
+
+struct Thermometer {
+    input: PathBuf,
+    units_per_degree: f64,
+    limit: Option<f64>,
+}
+
+impl Thermometer {
+    /// The first of `limits` that has a value applies.
+    fn new(input: PathBuf, units_per_degree: f64, limits: &[&str]) -> Self {
+        let limit = limits.iter().find_map(|name| celsius(&input.with_file_name(name), units_per_degree));
+        Self { input, units_per_degree, limit }
+    }
+}
+
+fn celsius(path: &Path, units_per_degree: f64) -> Option<f64> {
+    Some(sysfs::number(path)? as f64 / units_per_degree).filter(|degrees| PLAUSIBLE_CELSIUS.contains(degrees))
+}
+
+impl Sources {
+    /// Fills in the readings, and says whether the card is too hot. A sensor that cannot be read is no fault.
+    pub fn read(&self, sensors: &mut Sensors) -> Option<Fault> {
+        let raised = self.alarms.iter().find(|alarm| sysfs::number(alarm).is_some_and(|value| value != 0));
+        let mut fault = raised.map(|alarm| sysfs::fault(Reason::Overheated, alarm, "is set"));
+        for Thermometer { input, units_per_degree, limit } in &self.thermometers {
+            let Some(degrees) = celsius(input, *units_per_degree) else { continue };
+            sensors.temperature_celsius = Some(sensors.temperature_celsius.map_or(degrees, |other| other.max(degrees)));
+            if let Some(limit) = limit.filter(|limit| degrees >= *limit && fault.is_none()) {
+                fault = Some(sysfs::fault(Reason::Overheated, input, &format!("has reached its limit of {limit} °C")));
+            }
+        }
+        sensors.power_watts = self.power.iter().find_map(|(path, units)| Some(sysfs::number(path)? as f64 / units));
+        fault
+    }
+
+    fn add_fme_thermal(&mut self, dir: &Path) {
+        self.thermometers.push(Thermometer::new(dir.join("temp1_input"), 1e3, &["temp1_max", "temp1_crit"]));
+        let alarms = ["temp1_crit_alarm", "temp1_max_alarm"].map(|name| dir.join(name));
+        self.alarms.extend(alarms.into_iter().filter(|path| path.exists()));
+    }
+
+    /// Takes only the FPGA's own sensors: healthy boards show others, such as a QSFP cage's, above their limits.
+    fn add_bmc(&mut self, dir: &Path, name: &str) {
+        for path in sysfs::children(dir, "") {
+            let Some(sensor) = sysfs::name(&path).strip_suffix("_label") else { continue };
+            let (label, input) = (sysfs::read(&path).unwrap_or_default(), dir.join(format!("{sensor}_input")));
+            if sensor.starts_with("temp") && label.starts_with("FPGA") && !label.contains(" VR ") {
+                self.thermometers.push(Thermometer::new(input, 1e3, &[&format!("{sensor}_crit")]));
+            } else if sensor.starts_with("power") && label == "Board Power" {
+                // These two report milliwatts, although hwmon prescribes microwatts.
+                let milliwatts = name.starts_with("n6000") || name.starts_with("c6100");
+                self.power.insert(0, (input, if milliwatts { 1e3 } else { 1e6 }));
+            }
+        }
+    }
+}
+
+/// The `hwmon` devices of the FME itself and of the board's management controller (BMC).
+pub fn find_hwmon(fme: &Path) -> Sources {
+    let mut sources = Sources::default();
+    for dir in hwmon_dirs(fme, MAX_HWMON_DEPTH) {
+        match sysfs::read(&dir.join("name")).unwrap_or_default().as_str() {
+            "dfl_fme_thermal" => sources.add_fme_thermal(&dir),
+            "dfl_fme_power" => sources.power.push((dir.join("power1_input"), 1e6)),
+            name if name.contains("bmc") => sources.add_bmc(&dir, name),
+            _ => continue,
+        }
+        sources.dirs.push(dir);
+    }
+    sources
+}
+
+/// intel-fpga's own attributes, in whole degrees and watts.
+pub fn find_mgmt(fme: &Path) -> Sources {
+    let limits = ["threshold1", "threshold2", "threshold_trip"];
+    Sources {
+        thermometers: vec![Thermometer::new(fme.join("thermal_mgmt/temperature"), 1.0, &limits)],
+        power: vec![(fme.join("power_mgmt/consumed"), 1.0)],
+        ..Sources::default()
+    }
+}
+
+/// Follows no link, since sysfs is full of loops.
+fn hwmon_dirs(dir: &Path, depth: usize) -> Vec<PathBuf> {
+    let entries = fs::read_dir(dir).into_iter().flatten().map_while(Result::ok);
+    let subdirs = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir())).map(|entry| entry.path());
+    let found = subdirs.flat_map(|subdir| match sysfs::name(&subdir) {
+        "hwmon" => sysfs::children(&subdir, "hwmon"),
+        "power" | "errors" => Vec::new(),
+        _ if depth == 0 => Vec::new(),
+        _ => hwmon_dirs(&subdir, depth - 1),
+    });
+    let mut found: Vec<_> = found.collect();
+    found.sort();
+    found
+}

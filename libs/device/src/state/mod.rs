@@ -1,0 +1,7 @@
+//! The files in the state directory that the agent and the command line share.
+//!
+//! Each fact has a file of its own that is replaced whole, so the two need no lock.
+
+pub mod file;
+pub mod quarantine;
+pub mod records;
