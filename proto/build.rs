@@ -1,1 +1,18 @@
-fn main(){}
+//! Compiles the .proto files with protox, so that building needs no protoc.
+
+use std::{env, error::Error, fs, path::PathBuf};
+
+use prost::Message;
+
+fn main() -> Result<(), Box<dyn Error>> {
+    println!("cargo::rerun-if-changed=gatefold");
+    println!("cargo::rerun-if-changed=kubelet");
+
+    let ours = protox::compile(["gatefold/v1/mappings.proto", "gatefold/v1/nodes.proto"], ["."])?;
+    fs::write(PathBuf::from(env::var("OUT_DIR")?).join("descriptors.bin"), ours.encode_to_vec())?;
+    tonic_prost_build::configure().compile_fds(ours)?;
+
+    let kubelets = protox::compile(["kubelet/device_plugin.proto", "kubelet/pod_resources.proto"], ["."])?;
+    tonic_prost_build::configure().compile_fds(kubelets)?;
+    Ok(())
+}

@@ -1,0 +1,42 @@
+//! Gatefold's and kubelet's gRPC APIs, and the conversions between Gatefold's messages and the model.
+
+mod mappings;
+mod nodes;
+
+pub use mappings::{Applied, Mirror};
+
+pub mod v1 {
+    tonic::include_proto!("gatefold.v1");
+
+    /// For gRPC reflection.
+    pub const DESCRIPTORS: &[u8] = tonic::include_file_descriptor_set!("descriptors");
+}
+
+pub mod device_plugin {
+    tonic::include_proto!("v1beta1");
+}
+
+pub mod pod_resources {
+    tonic::include_proto!("v1");
+}
+
+/// A message that does not describe a value of the model.
+#[derive(Debug, thiserror::Error)]
+pub enum Malformed {
+    #[error(transparent)]
+    Id(#[from] gatefold_model::id::IdError),
+    #[error(transparent)]
+    Mode(#[from] gatefold_model::mode::UnknownMode),
+    #[error(transparent)]
+    Name(#[from] gatefold_model::resource::NameError),
+}
+
+/// Parses a field that is empty when it is absent.
+pub fn optional<T: std::str::FromStr>(field: &str) -> Result<Option<T>, T::Err> {
+    (!field.is_empty()).then(|| field.parse()).transpose()
+}
+
+/// Writes a field that is empty when it is absent.
+pub fn text(value: Option<impl ToString>) -> String {
+    value.map(|value| value.to_string()).unwrap_or_default()
+}

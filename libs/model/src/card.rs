@@ -35,6 +35,15 @@ pub struct Port {
     pub node: String,
     pub afu: Afu,
     pub fault: Option<Fault>,
+    /// A tenant supplied what the port holds. A scan cannot tell: this comes from the node's image records.
+    pub tenant_image: bool,
+}
+
+impl Port {
+    /// A faulty port cannot say, and is given the benefit of the doubt so that it shows as unhealthy.
+    pub fn can_hold_function(&self) -> bool {
+        self.afu != Afu::Absent || self.fault.is_some()
+    }
 }
 
 /// What a port says it holds.
@@ -102,6 +111,8 @@ pub enum Reason {
     PortDisabled,
     /// A pod holds the device, and its card has left the host.
     Missing,
+    /// The device is due to change its name, and may still be held under the old one.
+    Retiring,
 }
 
 impl fmt::Display for Reason {

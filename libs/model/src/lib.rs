@@ -1,7 +1,19 @@
 //! What Gatefold knows about functions, cards and pods, as plain types and functions without I/O.
 
+pub mod admission;
+pub mod assignment;
 pub mod card;
+pub mod declaration;
 pub mod id;
+pub mod inventory;
+pub mod ledger;
+pub mod mapping;
+pub mod mode;
+pub mod offer;
+pub mod pod;
+pub mod quantity;
+pub mod resource;
+pub mod table;
 
 /// The start of `text`, short enough to quote in a message however long the input was.
 pub fn excerpt(text: &str) -> String {
@@ -11,3 +23,6 @@ pub fn excerpt(text: &str) -> String {
         None => text.to_owned(),
     }
 }
+
+#[cfg(test)]
+mod samples;

@@ -1,0 +1,233 @@
+# Generated from libs/crds. Do not edit.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: fpganodes.gatefold.dev
+spec:
+  group: gatefold.dev
+  names:
+    categories:
+    - gatefold
+    kind: FpgaNode
+    plural: fpganodes
+    singular: fpganode
+  scope: Cluster
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .status.mode
+      name: Mode
+      type: string
+    - jsonPath: .status.conditions[?(@.type=='Ready')].status
+      name: Ready
+      type: string
+    - jsonPath: .status.conditions[?(@.type=='Ready')].message
+      name: Cards
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: >-
+          The FPGA cards of the Node with the same name. The controller creates it, and
+          it goes with its Node.
+        properties:
+          spec:
+            description: What an administrator has decided about the node's cards.
+            type: object
+          status:
+            nullable: true
+            properties:
+              cards:
+                default: []
+                items:
+                  properties:
+                    devices:
+                      description: The devices that kubelet is told of.
+                      items:
+                        properties:
+                          allocated:
+                            description: Handed out, and not yet known to be free again.
+                            type: boolean
+                          healthy:
+                            type: boolean
+                          holder:
+                            nullable: true
+                            properties:
+                              container:
+                                type: string
+                              namespace:
+                                type: string
+                              pod:
+                                type: string
+                            required:
+                            - container
+                            - namespace
+                            - pod
+                            type: object
+                          id:
+                            type: string
+                          message:
+                            nullable: true
+                            type: string
+                          mode:
+                            description: >-
+                              Differs from the node's mode while a pod from before a change still holds the
+                              device.
+                            enum:
+                            - af
+                            - region
+                            - regiondevel
+                            type: string
+                          reason:
+                            description: The kind of fault, in one word.
+                            nullable: true
+                            type: string
+                          resource:
+                            type: string
+                        required:
+                        - allocated
+                        - healthy
+                        - id
+                        - mode
+                        - resource
+                        type: object
+                      type: array
+                    driver:
+                      nullable: true
+                      type: string
+                    healthy:
+                      type: boolean
+                    interfaceId:
+                      nullable: true
+                      type: string
+                    message:
+                      nullable: true
+                      type: string
+                    model:
+                      nullable: true
+                      type: string
+                    numaNode:
+                      format: uint32
+                      minimum: 0.0
+                      nullable: true
+                      type: integer
+                    pciAddress:
+                      type: string
+                    ports:
+                      items:
+                        properties:
+                          afuId:
+                            description: The function that the port holds.
+                            nullable: true
+                            type: string
+                          number:
+                            format: uint32
+                            minimum: 0.0
+                            type: integer
+                          pciAddress:
+                            description: The card's address, or that of the port's SR-IOV function.
+                            type: string
+                          tenantImage:
+                            description: A tenant supplied what the port holds, so it is not offered in mode af.
+                            type: boolean
+                        required:
+                        - number
+                        - pciAddress
+                        - tenantImage
+                        type: object
+                      type: array
+                    reason:
+                      description: The kind of fault, in one word.
+                      nullable: true
+                      type: string
+                    resources:
+                      description: The resource names that the card is advertised as.
+                      items:
+                        type: string
+                      type: array
+                  required:
+                  - devices
+                  - healthy
+                  - pciAddress
+                  - ports
+                  - resources
+                  type: object
+                type: array
+              conditions:
+                default: []
+                items:
+                  description: >-
+                    Condition contains details for one aspect of the current state of this API
+                    Resource.
+                  properties:
+                    lastTransitionTime:
+                      description: >-
+                        lastTransitionTime is the last time the condition transitioned from one status
+                        to another. This should be when the underlying condition changed.  If that is not
+                        known, then using the time when the API field changed is acceptable.
+                      format: date-time
+                      type: string
+                    message:
+                      description: >-
+                        message is a human readable message indicating details about the transition.
+                        This may be an empty string.
+                      type: string
+                    observedGeneration:
+                      description: >-
+                        observedGeneration represents the .metadata.generation that the condition was
+                        set based upon. For instance, if .metadata.generation is currently 12, but the
+                        .status.conditions[x].observedGeneration is 9, the condition is out of date with
+                        respect to the current state of the instance.
+                      format: int64
+                      type: integer
+                    reason:
+                      description: >-
+                        reason contains a programmatic identifier indicating the reason for the
+                        condition's last transition. Producers of specific condition types may define expected
+                        values and meanings for this field, and whether the values are considered a
+                        guaranteed API. The value should be a CamelCase string. This field may not be empty.
+                      type: string
+                    status:
+                      description: status of the condition, one of True, False, Unknown.
+                      type: string
+                    type:
+                      description: type of condition in CamelCase or in foo.example.com/CamelCase.
+                      type: string
+                  required:
+                  - lastTransitionTime
+                  - message
+                  - reason
+                  - status
+                  - type
+                  type: object
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+              mode:
+                description: The mode in which the node's free devices are offered.
+                enum:
+                - af
+                - region
+                - regiondevel
+                - null
+                nullable: true
+                type: string
+              reportSequence:
+                default: 0
+                description: >-
+                  The number of the agent's report that this status came from. An earlier report
+                  never replaces a later one.
+                format: int64
+                type: integer
+            type: object
+        required:
+        - spec
+        title: FpgaNode
+        type: object
+    served: true
+    storage: true
+    subresources:
+      status: {}

@@ -1,0 +1,148 @@
+//! Decides what one container gets.
+
+use std::borrow::Cow;
+
+use super::{Problem, Refusal, variables};
+use crate::{
+    excerpt,
+    id::InterfaceId,
+    mapping::{Grant, Target},
+    mode::Mode,
+    pod::{Container, Place, Quantity, Text},
+    quantity,
+    resource::{self, GuardedDomains, Meaning},
+    table::Namespace,
+};
+
+/// The most units that one container may ask for, over all its FPGA resources.
+pub const MAX_UNITS: u64 = 256;
+
+/// One FPGA resource among a container's limits.
+pub struct Ask<'a> {
+    pub written: &'a str,
+    pub resolved: Cow<'a, str>,
+    pub units: u64,
+    pub has_request: bool,
+}
+
+impl Ask<'_> {
+    pub fn is_renamed(&self) -> bool {
+        self.written != self.resolved
+    }
+}
+
+#[derive(Default)]
+pub struct Plan<'a> {
+    pub asks: Vec<Ask<'a>>,
+    pub mode: Option<Mode>,
+    /// What the container's variables state about the regions that it names directly.
+    pub written_grants: Vec<Grant>,
+    /// One for each unit of the functions that it asks for by name.
+    pub new_grants: Vec<Grant>,
+    /// It asks for regions by mapping name only, so any reserved variables are the author's and must go.
+    pub replaces_variables: bool,
+}
+
+impl Plan<'_> {
+    fn needs(&mut self, mode: Mode, place: Place) -> Result<(), Problem> {
+        match self.mode.replace(mode) {
+            Some(other) if other != mode => Err(Problem::MixedModes(other, mode)),
+            _ if mode != Mode::Af && matches!(place, Place::Init(_)) => Err(Problem::RegionInInitContainer),
+            _ => Ok(()),
+        }
+    }
+}
+
+pub fn plan<'a>(
+    place: Place,
+    container: &'a Container,
+    namespace: Namespace,
+    domains: &GuardedDomains,
+) -> Result<Plan<'a>, Refusal> {
+    let mut plan = Plan::default();
+    let mut direct_regions = Vec::new();
+    for (mut ask, meaning) in asks(container, domains)? {
+        let refuse = |problem| Refusal::new(container, ask.written, problem);
+        match meaning {
+            Meaning::Mapping(name) => {
+                let target = namespace.get(name).ok_or_else(|| refuse(Problem::UnknownName))?;
+                if ask.units > 0 {
+                    plan.needs(target.mode(), place).map_err(refuse)?;
+                }
+                if let Target::Orchestrated(grant) = **target {
+                    plan.new_grants.extend((0..ask.units).map(|_| grant));
+                }
+                ask.resolved = target.resource().into();
+            }
+            // No units, no device.
+            _ if ask.units == 0 => {}
+            Meaning::Region(interface) => direct_regions.push((interface, ask.units)),
+            _ if !namespace.allows_resource(ask.written) => return Err(refuse(Problem::HardwareNotMapped)),
+            Meaning::Function => plan.needs(Mode::Af, place).map_err(refuse)?,
+            Meaning::GuardedCard => {}
+        }
+        plan.asks.push(ask);
+    }
+
+    let refuse = |(interface, problem)| Refusal::new(container, &resource::region(interface), problem);
+    if let Some(&(first, _)) = direct_regions.first() {
+        plan.written_grants = variables::grants(container).map_err(|why| refuse((first, Problem::Variables(why))))?;
+        let mode = check_regions(&direct_regions, &plan.written_grants, namespace).map_err(refuse)?;
+        plan.needs(mode, place).map_err(|problem| refuse((first, problem)))?;
+    } else {
+        plan.replaces_variables = plan.mode.is_some_and(|mode| mode != Mode::Af);
+    }
+    Ok(plan)
+}
+
+/// The container's FPGA limits, checked for everything that does not depend on the table.
+fn asks<'a>(container: &'a Container, domains: &GuardedDomains) -> Result<Vec<(Ask<'a>, Meaning<'a>)>, Refusal> {
+    let count = |(name, Quantity(text)): &(Text, Quantity)| {
+        quantity::count(text).map_err(|error| Refusal::new(container, name, Problem::Quantity(excerpt(text), error)))
+    };
+    let mut asks = Vec::new();
+    let mut total = 0u64;
+    for limit in container.limits() {
+        let written = &*limit.0;
+        let Some(meaning) = domains.meaning(written) else { continue };
+        let units = count(limit)?;
+        total = total.saturating_add(units);
+        if total > MAX_UNITS {
+            return Err(Refusal::new(container, written, Problem::TooManyUnits));
+        }
+        asks.push((Ask { written, resolved: written.into(), units, has_request: false }, meaning));
+    }
+    for request in container.requests().iter().filter(|(name, _)| domains.meaning(name).is_some()) {
+        match asks.binary_search_by_key(&&*request.0, |(ask, _)| ask.written) {
+            Ok(index) if asks[index].0.units == count(request)? => asks[index].0.has_request = true,
+            _ => return Err(Refusal::new(container, &request.0, Problem::RequestWithoutEqualLimit)),
+        }
+    }
+    Ok(asks)
+}
+
+/// Regions that are named directly need one grant for each unit, or none at all and an `FpgaRegion`.
+fn check_regions(
+    regions: &[(InterfaceId, u64)],
+    grants: &[Grant],
+    namespace: Namespace,
+) -> Result<Mode, (InterfaceId, Problem)> {
+    if grants.is_empty() {
+        return match regions.iter().find(|(interface, _)| !namespace.allows_region(&Target::Region(*interface))) {
+            Some((interface, _)) => Err((*interface, Problem::NoFpgaRegion)),
+            None => Ok(Mode::RegionDevel),
+        };
+    }
+    for interface in regions.iter().map(|(interface, _)| *interface).chain(grants.iter().map(|grant| grant.interface)) {
+        let units = regions.iter().find(|region| region.0 == interface).map_or(0, |region| region.1);
+        let stated = grants.iter().filter(|grant| grant.interface == interface).count() as u64;
+        if stated != units {
+            let why = format!("its count is {units}, and the FPGA_REGION_<n> variables name it {stated} time(s)");
+            return Err((interface, Problem::Variables(why)));
+        }
+    }
+    match grants.iter().find(|grant| !namespace.allows_region(&Target::Orchestrated(**grant))) {
+        Some(grant) => Err((grant.interface, Problem::NotGranted(Box::new(*grant)))),
+        None => Ok(Mode::Region),
+    }
+}

@@ -1,0 +1,76 @@
+//! Writes a container's plan as JSON Patch operations.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use super::{container::Plan, variables};
+use crate::pod::{Container, Place};
+
+#[derive(Debug, PartialEq, Serialize)]
+#[serde(tag = "op", rename_all = "lowercase")]
+pub enum Operation {
+    Add { path: String, value: Value },
+    Remove { path: String },
+}
+
+pub fn container(place: Place, container: &Container, plan: &Plan, patch: &mut Vec<Operation>) {
+    if !plan.asks.iter().any(|ask| ask.is_renamed()) {
+        return;
+    }
+    let base = match place {
+        Place::Init(index) | Place::Sidecar(index) => format!("/spec/initContainers/{index}"),
+        Place::App(index) => format!("/spec/containers/{index}"),
+    };
+    resources(&base, plan, patch);
+    environment(&base, container, plan, patch);
+}
+
+#[derive(Default)]
+struct Total {
+    units: u64,
+    has_request: bool,
+    changed: bool,
+}
+
+fn resources(base: &str, plan: &Plan, patch: &mut Vec<Operation>) {
+    let paths = |resource: &str, has_request: bool| {
+        let key = resource.replace('~', "~0").replace('/', "~1");
+        let sides = if has_request { &["limits", "requests"][..] } else { &["limits"] };
+        sides.iter().map(move |side| [base, "/resources/", side, "/", &key].concat())
+    };
+    let mut totals = BTreeMap::<&str, Total>::new();
+    for ask in &plan.asks {
+        let total = totals.entry(&ask.resolved).or_default();
+        total.units += ask.units;
+        total.has_request |= ask.has_request;
+        if ask.is_renamed() {
+            total.changed = true;
+            patch.extend(paths(ask.written, ask.has_request).map(|path| Operation::Remove { path }));
+        }
+    }
+    for (resource, total) in totals.into_iter().filter(|(_, total)| total.changed) {
+        let add = |path| Operation::Add { path, value: total.units.to_string().into() };
+        patch.extend(paths(resource, total.has_request).map(add));
+    }
+}
+
+fn environment(base: &str, container: &Container, plan: &Plan, patch: &mut Vec<Operation>) {
+    let added = (plan.written_grants.len() + 1..)
+        .zip(&plan.new_grants)
+        .flat_map(|(unit, grant)| variables::of_grant(unit, grant))
+        .map(|(name, value)| json!({"name": name, "value": value}));
+    let Some(env) = &container.env else {
+        if !plan.new_grants.is_empty() {
+            patch.push(Operation::Add { path: [base, "/env"].concat(), value: added.collect() });
+        }
+        return;
+    };
+    if plan.replaces_variables {
+        // From the back, so that each index still means what it did.
+        let reserved = env.iter().enumerate().rev().filter(|(_, variable)| variables::is_reserved(&variable.name));
+        patch.extend(reserved.map(|(index, _)| Operation::Remove { path: format!("{base}/env/{index}") }));
+    }
+    patch.extend(added.map(|value| Operation::Add { path: [base, "/env/-"].concat(), value }));
+}

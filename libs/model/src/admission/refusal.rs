@@ -1,0 +1,75 @@
+//! Why a pod is refused, and how to tell its author.
+
+use super::MAX_UNITS;
+use crate::{excerpt, mapping::Grant, mode::Mode, pod::Container, quantity::QuantityError, table::Namespace};
+
+const SUGGESTIONS: usize = 5;
+
+#[derive(Debug, PartialEq)]
+pub struct Refusal {
+    pub container: String,
+    pub resource: String,
+    pub problem: Problem,
+}
+
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub enum Problem {
+    #[error("no mapping has this name")]
+    UnknownName,
+    #[error("no mapping resolves to this hardware name; ask for a mapping's name instead")]
+    HardwareNotMapped,
+    #[error("a region without FPGA_AFU_<n> variables is for development, and no FpgaRegion names this interface")]
+    NoFpgaRegion,
+    #[error("no mapping grants {0}")]
+    NotGranted(Box<Grant>),
+    #[error("{0}; ask for a mapping's name instead, and the variables are set for you")]
+    Variables(String),
+    #[error("it needs mode {1}, while another of the container's resources needs {0}, and no node serves two modes")]
+    MixedModes(Mode, Mode),
+    #[error(
+        "a plain init container cannot hold a region, because kubelet does not reveal who holds it; \
+         use a sidecar (restartPolicy: Always) or an app container"
+    )]
+    RegionInInitContainer,
+    #[error("the count {0:?} {1}")]
+    Quantity(String, QuantityError),
+    #[error("its request needs a limit of the same count")]
+    RequestWithoutEqualLimit,
+    #[error("a container may ask for at most {MAX_UNITS} units")]
+    TooManyUnits,
+    #[error("the name was not translated, so it was added after Gatefold's mutating webhook had run")]
+    Untranslated,
+}
+
+impl Refusal {
+    pub(super) fn new(container: &Container, resource: &str, problem: Problem) -> Self {
+        Self { container: excerpt(&container.name), resource: excerpt(resource), problem }
+    }
+
+    /// Whether a more recent table could admit the pod.
+    pub fn depends_on_table(&self) -> bool {
+        use Problem::*;
+        match self.problem {
+            UnknownName | HardwareNotMapped | NoFpgaRegion | NotGranted(_) | MixedModes(..) | RegionInInitContainer => {
+                true
+            }
+            Variables(_) | Quantity(..) | RequestWithoutEqualLimit | TooManyUnits | Untranslated => false,
+        }
+    }
+
+    /// The message for the pod's author, with the nearest names that `namespace` does have.
+    pub fn explain(&self, namespace: Namespace) -> String {
+        use Problem::*;
+        let Self { container, resource, problem } = self;
+        let place = excerpt(namespace.name);
+        let message = format!("container {container:?} cannot have {resource} in namespace {place:?}: {problem}");
+        if !matches!(problem, UnknownName | HardwareNotMapped | NoFpgaRegion | NotGranted(_)) {
+            return message;
+        }
+        let name = resource.split_once('/').map_or(&**resource, |(_, name)| name);
+        match namespace.nearest(name, SUGGESTIONS).join(", ") {
+            names if names.is_empty() => format!("{message}. The namespace has no mappings"),
+            names => format!("{message}. The nearest names there: {names}"),
+        }
+    }
+}

@@ -1,0 +1,85 @@
+//! The objects that declare mappings, and which of them a name belongs to.
+
+use std::{collections::BTreeMap, fmt, sync::Arc};
+
+use crate::{
+    mapping::{self, Target},
+    table::{Change, Table},
+};
+
+/// In the order that breaks a tie between objects of one name and age.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Kind {
+    AcceleratorFunction,
+    FpgaRegion,
+}
+
+impl fmt::Display for Kind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(self, f)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Declaration {
+    pub kind: Kind,
+    pub namespace: String,
+    pub name: String,
+    /// Seconds since the epoch.
+    pub created: i64,
+    /// The error says what is wrong with the object.
+    pub target: Result<Arc<Target>, String>,
+}
+
+impl Declaration {
+    pub fn new(kind: Kind, namespace: String, name: String, created: i64, target: Result<Target, String>) -> Self {
+        let target = mapping::check_name(&name).map_err(|error| error.to_string()).and(target).map(Arc::new);
+        Self { kind, namespace, name, created, target }
+    }
+}
+
+/// Which of the objects that share a name defines it: the oldest valid one, so a newcomer never changes a name in use.
+pub fn owner<'a>(namesakes: impl IntoIterator<Item = &'a Declaration>) -> Option<&'a Declaration> {
+    namesakes.into_iter().filter(|one| one.target.is_ok()).min_by_key(|one| (one.created, one.kind))
+}
+
+/// The table that these objects make.
+pub fn table(declarations: &[Declaration]) -> Table {
+    let mut by_name = BTreeMap::<_, Vec<_>>::new();
+    for declaration in declarations {
+        by_name.entry((&declaration.namespace, &declaration.name)).or_default().push(declaration);
+    }
+    let change = |owner: &Declaration| Change {
+        namespace: owner.namespace.clone(),
+        name: owner.name.clone(),
+        target: owner.target.clone().ok(),
+    };
+    by_name.into_values().filter_map(owner).map(change).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::samples::*;
+
+    fn declared(kind: Kind, name: &str, created: i64, target: Result<Target, String>) -> Declaration {
+        Declaration::new(kind, "team".into(), name.into(), created, target)
+    }
+
+    #[test]
+    fn the_oldest_valid_object_owns_a_name() {
+        let region = declared(Kind::FpgaRegion, "x", 5, Ok(Target::Region(interface(DCP12))));
+        let function = |created, target| declared(Kind::AcceleratorFunction, "x", created, target);
+        let owner_beside = |other: Declaration| owner([&other, &region]).unwrap().kind;
+        assert_eq!(owner_beside(function(6, Ok(preprogrammed(NLB0)))), Kind::FpgaRegion);
+        assert_eq!(owner_beside(function(5, Ok(preprogrammed(NLB0)))), Kind::AcceleratorFunction);
+        assert_eq!(owner_beside(function(4, Err("bad".into()))), Kind::FpgaRegion);
+    }
+
+    #[test]
+    fn a_name_that_pods_cannot_ask_for_is_invalid() {
+        let error = |name: &str| declared(Kind::FpgaRegion, name, 0, Ok(preprogrammed(NLB0))).target.unwrap_err();
+        assert!(error(&format!("region-{DCP12}")).contains("the form of one that nodes advertise"));
+        assert!(error(&"x".repeat(64)).contains("longer than 63"));
+    }
+}

@@ -1,0 +1,129 @@
+//! Cards as users see them, in `kubectl-fpga inventory` and in the status of an `FpgaNode`.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    card::{Card, Fault},
+    id::{AfuId, InterfaceId},
+    ledger::{Holder, Ledger},
+    mode::Mode,
+    offer::{self, Offer},
+};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct CardStatus {
+    pub pci_address: String,
+    pub driver: Option<String>,
+    pub model: Option<String>,
+    pub interface_id: Option<InterfaceId>,
+    pub numa_node: Option<u32>,
+    /// False if the card or any of its ports has a fault.
+    #[serde(flatten)]
+    pub health: Health,
+    pub ports: Vec<PortStatus>,
+    /// The resource names that the card is advertised as.
+    pub resources: Vec<String>,
+    /// The devices that kubelet is told of.
+    pub devices: Vec<DeviceStatus>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct PortStatus {
+    pub number: u32,
+    /// The card's address, or that of the port's SR-IOV function.
+    pub pci_address: String,
+    /// The function that the port holds.
+    pub afu_id: Option<AfuId>,
+    /// A tenant supplied what the port holds, so it is not offered in mode af.
+    pub tenant_image: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct DeviceStatus {
+    pub id: String,
+    pub resource: String,
+    /// Differs from the node's mode while a pod from before a change still holds the device.
+    pub mode: Mode,
+    #[serde(flatten)]
+    pub health: Health,
+    /// Handed out, and not yet known to be free again.
+    pub allocated: bool,
+    pub holder: Option<Holder>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Health {
+    pub healthy: bool,
+    /// The kind of fault, in one word.
+    pub reason: Option<String>,
+    pub message: Option<String>,
+}
+
+impl From<Option<&Fault>> for Health {
+    fn from(fault: Option<&Fault>) -> Self {
+        Self {
+            healthy: fault.is_none(),
+            reason: fault.map(|fault| fault.reason.to_string()),
+            message: fault.map(|fault| fault.message.clone()),
+        }
+    }
+}
+
+/// The cards as an agent in `mode` would advertise them, were none of them held.
+pub fn preview(cards: &[Card], mode: Mode) -> Vec<CardStatus> {
+    let ledger = Ledger::default();
+    describe(cards, &offer::plan(cards, mode, &ledger, |_| false), &ledger)
+}
+
+/// A card that has left the host stays in the list while a pod holds one of its devices.
+pub fn describe(cards: &[Card], offers: &[Offer], ledger: &Ledger) -> Vec<CardStatus> {
+    let mut statuses: Vec<_> = cards.iter().map(card_status).collect();
+    for Offer { device, fault } in offers {
+        let index = statuses.iter().position(|card| card.pci_address == device.card).unwrap_or_else(|| {
+            statuses.push(CardStatus {
+                pci_address: device.card.clone(),
+                health: fault.as_ref().into(),
+                ..CardStatus::default()
+            });
+            statuses.len() - 1
+        });
+        let card = &mut statuses[index];
+        if !card.resources.contains(&device.resource) {
+            card.resources.push(device.resource.clone());
+        }
+        let allocation = ledger.allocations.get(&device.id);
+        card.devices.push(DeviceStatus {
+            id: device.id.clone(),
+            resource: device.resource.clone(),
+            mode: device.mode,
+            health: fault.as_ref().into(),
+            allocated: allocation.is_some(),
+            holder: allocation.and_then(|allocation| allocation.holder.clone()),
+        });
+    }
+    statuses.sort_by(|a, b| a.pci_address.cmp(&b.pci_address));
+    statuses
+}
+
+fn card_status(card: &Card) -> CardStatus {
+    let ports = card.ports.iter().map(|port| PortStatus {
+        number: port.number,
+        pci_address: port.pci_address.clone(),
+        afu_id: port.afu.id(),
+        tenant_image: port.tenant_image,
+    });
+    CardStatus {
+        pci_address: card.pci_address.clone(),
+        driver: Some(card.driver.clone()).filter(|driver| !driver.is_empty()),
+        model: card.model.clone(),
+        interface_id: card.interface,
+        numa_node: card.numa_node,
+        health: card.fault.iter().chain(card.ports.iter().flat_map(|port| &port.fault)).next().into(),
+        ports: ports.collect(),
+        ..CardStatus::default()
+    }
+}

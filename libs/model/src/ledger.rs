@@ -1,0 +1,200 @@
+//! Which devices kubelet has handed out.
+//!
+//! The agent stores this as `ledger.json` in its state directory. A change to these types needs a new
+//! [`FORMAT_VERSION`] and a migration, unless it only adds a field with a default.
+
+use std::collections::BTreeMap;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::{mapping::Grant, mode::Mode, offer::Device};
+
+pub const FORMAT_VERSION: u32 = 1;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Ledger {
+    pub version: u32,
+    /// The controller's last word on the mode, so that a restart without the controller changes nothing.
+    pub mode_override: Option<Mode>,
+    last_serial: u64,
+    /// By device ID.
+    pub allocations: BTreeMap<String, Allocation>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Allocation {
+    /// Differs for each hand-out, so that a late answer about one tenant is never applied to the next.
+    pub serial: u64,
+    /// The device as it was when kubelet was told of it. Kubelet replays that reply.
+    pub device: Device,
+    /// Who kubelet last said holds it. It never names a plain init container.
+    pub holder: Option<Holder>,
+    /// The controller has confirmed that the holder may have this region.
+    pub authorised: bool,
+    /// The function that this port was assigned, in mode `region`.
+    pub grant: Option<Grant>,
+    /// What the previous tenant left behind has been cleared.
+    pub cleared: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Holder {
+    pub namespace: String,
+    pub pod: String,
+    pub container: String,
+}
+
+impl std::fmt::Display for Holder {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}/{} (container {})", self.namespace, self.pod, self.container)
+    }
+}
+
+/// A device that kubelet's PodResources API lists.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Listed {
+    pub id: String,
+    pub resource: String,
+    pub holder: Holder,
+}
+
+/// What an unfinished pod on the node asks of one resource, according to the API server.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Claim {
+    pub namespace: String,
+    pub pod: String,
+    pub resource: String,
+    /// The units of its app containers and sidecars, which kubelet lists.
+    pub visible_units: u64,
+    /// The most that one of its plain init containers asks for. Those units may be held without being listed.
+    pub init_units: u64,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum LedgerError {
+    #[error("it is not a ledger: {0}")]
+    Malformed(#[from] serde_json::Error),
+    #[error("its format is version {0}, and this release reads version {FORMAT_VERSION}")]
+    Version(u32),
+}
+
+impl Default for Ledger {
+    fn default() -> Self {
+        Self { version: FORMAT_VERSION, mode_override: None, last_serial: 0, allocations: BTreeMap::new() }
+    }
+}
+
+impl Ledger {
+    pub fn from_json(json: &[u8]) -> Result<Self, LedgerError> {
+        #[derive(Deserialize)]
+        struct Versioned {
+            version: u32,
+        }
+        match serde_json::from_slice::<Versioned>(json)?.version {
+            FORMAT_VERSION => Ok(serde_json::from_slice(json)?),
+            other => Err(LedgerError::Version(other)),
+        }
+    }
+
+    /// Records a hand-out, which ends everything known about the device's previous one.
+    pub fn allocate(&mut self, device: Device) -> &mut Allocation {
+        self.last_serial += 1;
+        let id = device.id.clone();
+        let allocation = Allocation {
+            serial: self.last_serial,
+            device,
+            holder: None,
+            authorised: false,
+            grant: None,
+            cleared: false,
+        };
+        self.allocations.entry(id).insert_entry(allocation).into_mut()
+    }
+
+    /// The allocation of `id`, if it is still the one numbered `serial`.
+    pub fn current(&mut self, id: &str, serial: u64) -> Option<&mut Allocation> {
+        self.allocations.get_mut(id).filter(|allocation| allocation.serial == serial)
+    }
+
+    /// The held ports of a card, each with its allocation.
+    pub fn held_ports<'a>(&'a self, card_address: &'a str) -> impl Iterator<Item = (u32, &'a Allocation)> {
+        let on_card = self.allocations.values().filter(move |allocation| allocation.device.card == card_address);
+        on_card.flat_map(|allocation| allocation.device.ports.iter().map(move |port| (*port, allocation)))
+    }
+}
+
+/// Whether a device that kubelet does not list is certainly free.
+///
+/// Kubelet's list omits plain init containers, and is incomplete just after it starts. So the device is free only if
+/// the list accounts for everything that the node's pods ask of its resource.
+pub fn is_free(device: &Device, listed: &[Listed], claims: &[Claim]) -> bool {
+    let of_resource = || listed.iter().filter(|listed| listed.resource == device.resource);
+    let accounted_for = |claim: &Claim| {
+        let held =
+            of_resource().filter(|listed| listed.holder.namespace == claim.namespace && listed.holder.pod == claim.pod);
+        // Later containers are given an init container's devices first, so as many units leave none hidden.
+        claim.init_units <= claim.visible_units && held.count() as u64 >= claim.visible_units
+    };
+    of_resource().all(|listed| listed.id != device.id)
+        && claims.iter().filter(|claim| claim.resource == device.resource).all(accounted_for)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{offer, samples::*};
+
+    fn device(port: usize) -> Device {
+        offer::of_card(&card("a", &[NLB0, NLB0]), Mode::Af).remove(port).device
+    }
+
+    #[test]
+    fn a_new_hand_out_voids_the_old_grant_and_serial() {
+        let mut ledger = Ledger::default();
+        let first = ledger.allocate(device(0));
+        first.grant = Some(grant(NLB3));
+        let serial = first.serial;
+        assert_eq!(ledger.allocate(device(0)).grant, None);
+        assert!(ledger.current("a-port0", serial).is_none());
+    }
+
+    #[test]
+    fn a_device_is_free_only_once_every_claim_is_accounted_for() {
+        let holder = Holder { namespace: "n".into(), pod: "p".into(), container: "c".into() };
+        let listed = [Listed { id: "a-port1".into(), resource: AF_NLB0.into(), holder }];
+        let claim = |resource: &str, visible_units, init_units| {
+            [Claim { namespace: "n".into(), pod: "p".into(), resource: resource.into(), visible_units, init_units }]
+        };
+        assert!(is_free(&device(0), &listed, &claim(AF_NLB0, 1, 1)));
+        assert!(is_free(&device(0), &[], &claim(REGION, 1, 0)));
+        assert!(!is_free(&device(1), &listed, &[]), "it is listed");
+        assert!(!is_free(&device(0), &[], &claim(AF_NLB0, 1, 0)), "kubelet has only just started");
+        assert!(!is_free(&device(0), &listed, &claim(AF_NLB0, 1, 2)), "an init container may hold it");
+    }
+
+    #[test]
+    fn format_1_opens_whole() {
+        let stored = serde_json::json!({
+            "version": 1, "modeOverride": "region", "lastSerial": 4,
+            "allocations": {"a-port0": {
+                "serial": 4, "authorised": true, "cleared": true,
+                "holder": {"namespace": "n", "pod": "p", "container": "c"},
+                "grant": {"interface": DCP12, "afu": NLB3, "digest": null},
+                "device": {
+                    "id": "a-port0", "resource": REGION, "mode": "region", "card": "a", "ports": [0],
+                    "nodes": ["/dev/dfl-port.0"], "pciAddresses": ["a"], "numaNode": 1,
+                },
+            }},
+        });
+        assert_eq!(serde_json::json!(Ledger::from_json(stored.to_string().as_bytes()).unwrap()), stored);
+    }
+
+    #[test]
+    fn a_newer_format_is_refused_by_its_version() {
+        let error = Ledger::from_json(br#"{"version": 2, "allocations": 7}"#).unwrap_err();
+        assert_eq!(error.to_string(), "its format is version 2, and this release reads version 1");
+    }
+}

@@ -1,0 +1,234 @@
+//! Decides which devices a node advertises to kubelet, and under which names.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    card::{Card, Fault, Port, Reason},
+    ledger::{Allocation, Ledger},
+    mode::Mode,
+    resource,
+};
+
+/// What kubelet hands to a container: one port, or in mode `regiondevel` one card.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Device {
+    /// Made from the PCI address and the port number, so it survives reboots.
+    pub id: String,
+    pub resource: String,
+    pub mode: Mode,
+    /// The card's PCI address.
+    pub card: String,
+    pub ports: Vec<u32>,
+    /// The host paths of its device nodes.
+    pub nodes: Vec<String>,
+    pub pci_addresses: Vec<String>,
+    pub numa_node: Option<u32>,
+}
+
+impl Device {
+    /// Whether two holders of these devices would share hardware.
+    pub fn overlaps(&self, other: &Self) -> bool {
+        let whole_card = self.mode == Mode::RegionDevel || other.mode == Mode::RegionDevel;
+        self.card == other.card && (whole_card || self.ports.iter().any(|port| other.ports.contains(port)))
+    }
+
+    /// Whether both are the same hardware, offered in the same way. Device nodes may have been renumbered.
+    pub fn is_same_offer(&self, other: &Self) -> bool {
+        (&self.id, &self.resource, self.mode) == (&other.id, &other.resource, other.mode)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Offer {
+    pub device: Device,
+    /// Why kubelet is told that it is unhealthy.
+    pub fault: Option<Fault>,
+}
+
+pub fn port_id(card_address: &str, port: u32) -> String {
+    format!("{card_address}-port{port}")
+}
+
+/// What a card is offered as, if nothing holds it.
+pub fn of_card(card: &Card, mode: Mode) -> Vec<Offer> {
+    let Some(interface) = card.interface else { return Vec::new() };
+    let offer = |id, resource, ports: &[Port]| {
+        let mut pci_addresses: Vec<_> = ports.iter().map(|port| port.pci_address.clone()).collect();
+        let mut nodes: Vec<_> = ports.iter().map(|port| port.node.clone()).collect();
+        if mode == Mode::RegionDevel {
+            pci_addresses.push(card.pci_address.clone());
+            nodes.extend(card.management_node.clone());
+        }
+        pci_addresses.sort();
+        pci_addresses.dedup();
+        let fault = card.fault.iter().chain(ports.iter().flat_map(|port| &port.fault)).next().cloned();
+        let (card, numa_node) = (card.pci_address.clone(), card.numa_node);
+        let ports = ports.iter().map(|port| port.number).collect();
+        Offer { device: Device { id, resource, mode, card, ports, nodes, pci_addresses, numa_node }, fault }
+    };
+    let of_port =
+        |port: &Port, resource| offer(port_id(&card.pci_address, port.number), resource, std::slice::from_ref(port));
+    match mode {
+        Mode::Af => card
+            .ports
+            .iter()
+            .filter(|port| !port.tenant_image)
+            .filter_map(|port| Some(of_port(port, resource::function(interface, port.afu.id()?).ok()?)))
+            .collect(),
+        Mode::Region | Mode::RegionDevel if card.management_node.is_none() => Vec::new(),
+        // A port that has no function of its own only gates the card's PCI functions, and is of no use to a container.
+        Mode::Region => card
+            .ports
+            .iter()
+            .filter(|port| port.can_hold_function())
+            .map(|port| of_port(port, resource::region(interface)))
+            .collect(),
+        Mode::RegionDevel => vec![offer(card.pci_address.clone(), resource::region(interface), &card.ports)],
+    }
+}
+
+/// What the node should advertise, sorted by ID. No two of the offers overlap.
+///
+/// A held device keeps its name, whatever has become of the mode or the card, and nothing that overlaps it is offered.
+/// `is_listed` says whether kubelet still shows a device's holder.
+pub fn plan(cards: &[Card], mode: Mode, ledger: &Ledger, is_listed: impl Fn(&Device) -> bool) -> Vec<Offer> {
+    let mut offers: Vec<_> = cards.iter().flat_map(|card| of_card(card, mode)).collect();
+    let outdated = |held: &&Allocation| !offers.iter().any(|offer| offer.device.is_same_offer(&held.device));
+    let retiring: Vec<_> = ledger.allocations.values().filter(outdated).map(|held| &held.device).collect();
+    offers.retain(|offer| !retiring.iter().any(|held| held.overlaps(&offer.device)));
+    offers.extend(retiring.into_iter().map(|held| retire(held, cards, is_listed(held))));
+    offers.sort_by(|a, b| a.device.id.cmp(&b.device.id));
+    offers
+}
+
+/// While its holder runs, the device must count as healthy: the scheduler subtracts that pod from the healthy devices,
+/// and would otherwise strand a free one. Once the holder is gone, it must not be handed out again.
+fn retire(held: &Device, cards: &[Card], is_listed: bool) -> Offer {
+    let current = now(held, cards);
+    let fault = match &current {
+        Some(Offer { fault: Some(fault), .. }) => Some(fault.clone()),
+        Some(_) if is_listed => None,
+        Some(_) => Some(Fault::new(Reason::Retiring, "it is offered anew once it is known to be free")),
+        None => Some(Fault::new(Reason::Missing, format!("card {} no longer provides it", held.card))),
+    };
+    Offer { device: current.map_or_else(|| held.clone(), |offer| offer.device), fault }
+}
+
+/// A device as the cards now provide it, in its own mode and under its own name.
+pub fn now(device: &Device, cards: &[Card]) -> Option<Offer> {
+    let card = cards.iter().find(|card| card.pci_address == device.card)?;
+    of_card(card, device.mode).into_iter().find(|offer| offer.device.is_same_offer(device))
+}
+
+/// The next step from what is `advertised` towards what is `planned`. Hardware that changes its name or ID is left out
+/// for one step, so that kubelet hears of the withdrawal before it hears of the new offer.
+pub fn step(advertised: &[Offer], mut planned: Vec<Offer>) -> Vec<Offer> {
+    planned.retain(|new| {
+        advertised.iter().all(|old| old.device.is_same_offer(&new.device) || !old.device.overlaps(&new.device))
+    });
+    planned
+}
+
+/// Picks `count` devices, `required` among them, on as few NUMA nodes and then as few cards as it can.
+pub fn prefer<'a>(available: &[&'a Device], required: &[String], count: usize) -> Vec<&'a Device> {
+    let (mut chosen, mut rest): (Vec<&Device>, Vec<&Device>) =
+        available.iter().partition(|device| required.contains(&device.id));
+    rest.sort_by(|a, b| a.id.cmp(&b.id));
+    while chosen.len() < count {
+        let missing = count - chosen.len();
+        // Best is a group that is in use already, then the smallest that has room, then the largest.
+        let rank = |same: &dyn Fn(&Device) -> bool| {
+            let size = rest.iter().filter(|device| same(device)).count();
+            (!chosen.iter().any(|device| same(device)), size < missing, size.abs_diff(missing))
+        };
+        let best = (0..rest.len()).min_by_key(|&index| {
+            let candidate = rest[index];
+            (rank(&|device| device.numa_node == candidate.numa_node), rank(&|device| device.card == candidate.card))
+        });
+        let Some(best) = best else { break };
+        chosen.push(rest.remove(best));
+    }
+    chosen
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{card::Afu, samples::*};
+
+    fn summary(offers: &[Offer]) -> Vec<(&str, Mode, Option<Reason>)> {
+        offers.iter().map(|o| (&*o.device.id, o.device.mode, o.fault.as_ref().map(|fault| fault.reason))).collect()
+    }
+
+    fn holding(card: &Card, mode: Mode) -> Ledger {
+        let mut ledger = Ledger::default();
+        ledger.allocate(of_card(card, mode).remove(0).device);
+        ledger
+    }
+
+    #[test]
+    fn only_a_development_card_comes_with_its_management_device() {
+        let card = card("a", &[NLB0, NLB3]);
+        let first = |mode| of_card(&card, mode).remove(0).device;
+        assert_eq!((&*first(Mode::Af).resource, first(Mode::Af).nodes), (AF_NLB0, vec!["/dev/dfl-port.a0".into()]));
+        assert_eq!((&*first(Mode::Region).resource, first(Mode::Region).nodes.len()), (REGION, 1));
+        assert_eq!(first(Mode::RegionDevel).nodes, ["/dev/dfl-port.a0", "/dev/dfl-port.a1", "/dev/dfl-fme.a"]);
+    }
+
+    #[test]
+    fn an_image_that_a_tenant_supplied_is_no_function_for_others() {
+        let mut card = card("a", &[NLB0, NLB0]);
+        card.ports[0].tenant_image = true;
+        assert_eq!(summary(&of_card(&card, Mode::Af)), [("a-port1", Mode::Af, None)]);
+        assert_eq!(of_card(&card, Mode::Region).len(), 2);
+    }
+
+    #[test]
+    fn a_held_port_keeps_its_name_through_a_change_of_mode_and_blocks_its_card() {
+        let cards = [card("a", &[NLB0, NLB0]), card("b", &[NLB0])];
+        let ledger = holding(&cards[0], Mode::Af);
+        assert_eq!(
+            summary(&plan(&cards, Mode::Region, &ledger, |_| true)),
+            [("a-port0", Mode::Af, None), ("a-port1", Mode::Region, None), ("b-port0", Mode::Region, None)]
+        );
+        assert_eq!(
+            summary(&plan(&cards, Mode::RegionDevel, &ledger, |_| false)),
+            [("a-port0", Mode::Af, Some(Reason::Retiring)), ("b", Mode::RegionDevel, None)]
+        );
+    }
+
+    #[test]
+    fn a_held_port_that_lost_its_function_or_its_card_is_unhealthy_under_the_old_name() {
+        let mut cards = [card("a", &[NLB0])];
+        let ledger = holding(&cards[0], Mode::Af);
+        cards[0].ports[0].afu = Afu::Loaded(afu(NLB3));
+        for cards in [&cards[..], &[]] {
+            let offers = plan(cards, Mode::Af, &ledger, |_| true);
+            assert_eq!(summary(&offers), [("a-port0", Mode::Af, Some(Reason::Missing))]);
+            assert_eq!(offers[0].device.resource, AF_NLB0);
+        }
+    }
+
+    #[test]
+    fn an_old_name_is_withdrawn_before_the_new_one_is_offered() {
+        let card = card("a", &[NLB0]);
+        let withdrawn = step(&of_card(&card, Mode::Af), of_card(&card, Mode::RegionDevel));
+        assert_eq!(withdrawn, []);
+        assert_eq!(summary(&step(&withdrawn, of_card(&card, Mode::RegionDevel))), [("a", Mode::RegionDevel, None)]);
+    }
+
+    #[test]
+    fn preferred_devices_share_a_numa_node_and_leave_larger_groups_whole() {
+        let on = |numa_node, address, ports| Card { numa_node: Some(numa_node), ..card(address, &vec![NLB0; ports]) };
+        let cards = [on(0, "a", 1), on(0, "b", 2), on(1, "c", 1), on(1, "d", 1)];
+        let offers = plan(&cards, Mode::Af, &Ledger::default(), |_| false);
+        let devices: Vec<_> = offers.iter().map(|offer| &offer.device).collect();
+        let ids =
+            |required: &[String], count| prefer(&devices, required, count).iter().map(|d| &*d.id).collect::<Vec<_>>();
+        assert_eq!(ids(&[], 2), ["c-port0", "d-port0"]);
+        assert_eq!(ids(&[], 3), ["b-port0", "b-port1", "a-port0"]);
+        assert_eq!(ids(&["b-port1".into()], 2), ["b-port1", "b-port0"]);
+        assert_eq!(ids(&[], 9).len(), 5);
+    }
+}

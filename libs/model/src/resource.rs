@@ -1,0 +1,167 @@
+//! Extended resource names: those that pods ask for, and those that nodes advertise.
+
+use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
+
+use crate::id::{AfuId, InterfaceId};
+
+pub const INTEL_DOMAIN: &str = "fpga.intel.com";
+pub const GATEFOLD_DOMAIN: &str = "gatefold.dev";
+pub const CARDS_DOMAIN: &str = "cards.gatefold.dev";
+
+const MAX_NAME_LEN: usize = 63;
+const MAX_DOMAIN_LEN: usize = 253;
+const QUOTA_PREFIX: &str = "requests.";
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum NameError {
+    #[error("ID {0} has an odd number of digits, so it has no af resource name")]
+    OddDigits(String),
+    #[error("{name:?} is not a valid extended resource name: {problem}")]
+    Invalid { name: String, problem: &'static str },
+}
+
+/// What a resource name in a pod stands for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Meaning<'a> {
+    /// The name of a mapping.
+    Mapping(&'a str),
+    Region(InterfaceId),
+    /// A port that already holds a function.
+    Function,
+    /// A card in another domain that only a mapping gives access to.
+    GuardedCard,
+}
+
+/// The domains, beyond Gatefold's own, whose resources a pod may use only where a mapping resolves to them.
+#[derive(Clone, Debug, Default)]
+pub struct GuardedDomains(pub Vec<String>);
+
+impl GuardedDomains {
+    /// `None` for a resource that is none of Gatefold's business.
+    pub fn meaning<'a>(&self, resource: &'a str) -> Option<Meaning<'a>> {
+        let (domain, name) = resource.split_once('/')?;
+        match domain {
+            INTEL_DOMAIN => Some(hardware(name).unwrap_or(Meaning::Mapping(name))),
+            GATEFOLD_DOMAIN => Some(Meaning::Mapping(name)),
+            CARDS_DOMAIN => Some(Meaning::GuardedCard),
+            _ => self.0.iter().any(|guarded| guarded == domain).then_some(Meaning::GuardedCard),
+        }
+    }
+}
+
+/// Whether `name`, without its domain, has the form of a name that nodes advertise.
+pub fn is_hardware_name(name: &str) -> bool {
+    hardware(name).is_some()
+}
+
+fn hardware(name: &str) -> Option<Meaning<'static>> {
+    if let Some(digits) = name.strip_prefix("region-") {
+        return digits.parse().ok().filter(|id: &InterfaceId| id.as_str() == digits).map(Meaning::Region);
+    }
+    let is_prefix = |part: &str| part.len() == 3 && part.bytes().all(|digit| digit.is_ascii_hexdigit());
+    let (interface, rest) = name.strip_prefix("af-")?.split_once('.')?;
+    let (afu, both) = rest.split_once('.')?;
+    (is_prefix(interface) && is_prefix(afu) && !both.is_empty()).then_some(Meaning::Function)
+}
+
+pub fn region(interface: InterfaceId) -> String {
+    [INTEL_DOMAIN, "/region-", interface.as_str()].concat()
+}
+
+/// The name of a port that holds `afu`. Some pairs of IDs have none, since base64 may end in `-` or `_`.
+pub fn function(interface: InterfaceId, afu: AfuId) -> Result<String, NameError> {
+    let bytes = |id: &str| hex::decode(id).map_err(|_| NameError::OddDigits(id.to_owned()));
+    let (interface, afu) = (interface.as_str(), afu.as_str());
+    let both = URL_SAFE_NO_PAD.encode([bytes(interface)?, bytes(afu)?].concat());
+    let name = format!("{INTEL_DOMAIN}/af-{interface:.3}.{afu:.3}.{both}");
+    check(&name)?;
+    Ok(name)
+}
+
+/// The key under which a ResourceQuota limits `resource`.
+pub fn quota_key(resource: &str) -> String {
+    [QUOTA_PREFIX, resource].concat()
+}
+
+/// Applies Kubernetes' rules for extended resource names.
+pub fn check(resource: &str) -> Result<(), NameError> {
+    let problem = match resource.split_once('/') {
+        None => "it has no domain",
+        Some((domain, _)) if domain.ends_with("kubernetes.io") || domain.starts_with(QUOTA_PREFIX) => {
+            "Kubernetes reserves its domain"
+        }
+        Some((domain, _)) if !is_domain(domain) => "its domain is not a lowercase DNS name",
+        Some((_, name)) if name.len() > MAX_NAME_LEN => "the part after the slash is longer than 63 characters",
+        Some((_, name)) if !is_word(name, |byte| byte.is_ascii_alphanumeric(), b"-_.") => {
+            "the part after the slash must start and end with a letter or digit, with only those and -_. between"
+        }
+        Some(_) => return Ok(()),
+    };
+    Err(NameError::Invalid { name: crate::excerpt(resource), problem })
+}
+
+pub fn is_domain(domain: &str) -> bool {
+    domain.len() + QUOTA_PREFIX.len() <= MAX_DOMAIN_LEN
+        && domain
+            .split('.')
+            .all(|label| is_word(label, |byte| byte.is_ascii_lowercase() || byte.is_ascii_digit(), b"-"))
+}
+
+fn is_word(word: &str, is_plain: fn(u8) -> bool, inner: &[u8]) -> bool {
+    word.bytes().next().is_some_and(is_plain)
+        && word.bytes().last().is_some_and(is_plain)
+        && word.bytes().all(|byte| is_plain(byte) || inner.contains(&byte))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::samples::*;
+
+    #[test]
+    fn names_are_those_of_intels_plugin() {
+        assert_eq!(function(interface(DCP12), afu(NLB0)).unwrap(), AF_NLB0);
+        assert_eq!(region(interface(DCP12)), REGION);
+    }
+
+    #[test]
+    fn one_function_on_two_interfaces_has_two_names() {
+        assert_ne!(function(interface(DCP10), afu(NLB0)).unwrap(), AF_NLB0);
+    }
+
+    #[test]
+    fn ids_without_a_valid_name_say_why() {
+        let error = |function_id| function(interface("00000000"), afu(function_id)).unwrap_err().to_string();
+        assert!(error("123456789").contains("odd number of digits"));
+        assert!(error("00000000ff").contains("must start and end with a letter or digit"));
+    }
+
+    #[test]
+    fn only_exact_domains_have_a_meaning() {
+        let domains = GuardedDomains(vec!["amd.com".into()]);
+        for (resource, meaning) in [
+            ("fpga.intel.com/nlb0", Some(Meaning::Mapping("nlb0"))),
+            ("gatefold.dev/nlb0", Some(Meaning::Mapping("nlb0"))),
+            ("fpga.intel.com/region-east", Some(Meaning::Mapping("region-east"))),
+            ("fpga.intel.com/af-filter", Some(Meaning::Mapping("af-filter"))),
+            (REGION, Some(Meaning::Region(interface(DCP12)))),
+            (AF_NLB0, Some(Meaning::Function)),
+            ("cards.gatefold.dev/v80", Some(Meaning::GuardedCard)),
+            ("amd.com/u55c", Some(Meaning::GuardedCard)),
+            ("fpga.intel.com.example.test/nlb0", None),
+            ("x.fpga.intel.com/nlb0", None),
+            ("cpu", None),
+        ] {
+            assert_eq!(domains.meaning(resource), meaning, "{resource}");
+        }
+    }
+
+    #[test]
+    fn kubernetes_rules_for_names_are_applied() {
+        assert!(check(&format!("a.b/{}", "X".repeat(63))).is_ok());
+        for bad in ["cpu", "a.b/", "a.b/x_", "A.b/x", "a..b/x", "a.b/x/y", "kubernetes.io/x", "requests.a.b/x"] {
+            assert!(check(bad).is_err(), "{bad}");
+        }
+        assert!(check(&format!("a.b/{}", "x".repeat(64))).is_err());
+    }
+}

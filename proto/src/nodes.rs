@@ -1,0 +1,95 @@
+//! Inventory on the wire.
+
+use gatefold_model::{
+    inventory::{CardStatus, DeviceStatus, Health, PortStatus},
+    ledger::{Claim, Holder},
+};
+
+use crate::{Malformed, v1};
+
+/// Converts both ways between two structs that have the same fields.
+macro_rules! alike {
+    ($model:ident, $wire:ty, $($field:ident),+) => {
+        impl From<$model> for $wire {
+            fn from(value: $model) -> Self {
+                Self { $($field: value.$field),+ }
+            }
+        }
+
+        impl From<$wire> for $model {
+            fn from(value: $wire) -> Self {
+                Self { $($field: value.$field),+ }
+            }
+        }
+    };
+}
+
+alike!(Health, v1::Health, healthy, reason, message);
+alike!(Holder, v1::Holder, namespace, pod, container);
+alike!(Claim, v1::Claim, namespace, pod, resource, visible_units, init_units);
+
+impl From<CardStatus> for v1::Card {
+    fn from(card: CardStatus) -> Self {
+        let port = |port: PortStatus| v1::Port {
+            number: port.number,
+            pci_address: port.pci_address,
+            afu_id: port.afu_id.map(|id| id.to_string()),
+            tenant_image: port.tenant_image,
+        };
+        let device = |device: DeviceStatus| v1::Device {
+            id: device.id,
+            resource: device.resource,
+            mode: device.mode.to_string(),
+            health: Some(device.health.into()),
+            allocated: device.allocated,
+            holder: device.holder.map(Into::into),
+        };
+        Self {
+            pci_address: card.pci_address,
+            driver: card.driver,
+            model: card.model,
+            interface_id: card.interface_id.map(|id| id.to_string()),
+            numa_node: card.numa_node,
+            health: Some(card.health.into()),
+            ports: card.ports.into_iter().map(port).collect(),
+            resources: card.resources,
+            devices: card.devices.into_iter().map(device).collect(),
+        }
+    }
+}
+
+impl TryFrom<v1::Card> for CardStatus {
+    type Error = Malformed;
+
+    fn try_from(card: v1::Card) -> Result<Self, Malformed> {
+        let port = |port: v1::Port| {
+            Ok(PortStatus {
+                number: port.number,
+                pci_address: port.pci_address,
+                afu_id: port.afu_id.map(|id| id.parse()).transpose()?,
+                tenant_image: port.tenant_image,
+            })
+        };
+        let device = |device: v1::Device| {
+            Ok(DeviceStatus {
+                id: device.id,
+                resource: device.resource,
+                mode: device.mode.parse()?,
+                health: device.health.unwrap_or_default().into(),
+                allocated: device.allocated,
+                holder: device.holder.map(Into::into),
+            })
+        };
+        Ok(Self {
+            pci_address: card.pci_address,
+            driver: card.driver,
+            model: card.model,
+            interface_id: card.interface_id.map(|id| id.parse()).transpose()?,
+            numa_node: card.numa_node,
+            health: card.health.unwrap_or_default().into(),
+            ports: card.ports.into_iter().map(port).collect::<Result<_, Malformed>>()?,
+            resources: card.resources,
+            devices: card.devices.into_iter().map(device).collect::<Result<_, Malformed>>()?,
+        })
+    }
+}
