@@ -1,1 +1,22 @@
-fn main() {}
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::Parser;
+use gatefold_testbed::{demo, runner};
+
+/// Runs the demo and the end-to-end tests. `cargo xtask` installs the tools that they need, and calls this.
+#[derive(Parser)]
+enum Command {
+    /// Show Gatefold at work on a local cluster with simulated cards
+    Demo(demo::Options),
+    /// Run the end-to-end suites
+    Test(runner::Options),
+}
+
+fn main() -> Result<ExitCode> {
+    let succeeded = match Command::parse() {
+        Command::Demo(options) => demo::run(&options)?,
+        Command::Test(options) => runner::run(&options)?,
+    };
+    Ok(if succeeded { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}

@@ -1,1 +1,79 @@
-fn main() {}
+//! `cargo xtask`: installs what the local cluster needs, and runs the demo, the tests and the lints.
+
+mod command;
+mod conda;
+mod debian;
+mod lint;
+
+use std::{env, ffi::OsString, path::PathBuf, process::Command};
+
+use anyhow::{Context, Result};
+use clap::Parser;
+
+use crate::command::{cargo, run};
+
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask", about)]
+enum Task {
+    /// Show Gatefold at work on a local cluster with simulated cards
+    Demo {
+        /// Leave the cluster running until Ctrl-C, and print how to use it
+        #[arg(long)]
+        keep: bool,
+    },
+    /// Run the unit tests, then the end-to-end suites
+    Test {
+        /// Run only the end-to-end suites
+        #[arg(long)]
+        e2e: bool,
+        /// Run only the tests whose names contain one of these
+        #[arg(value_name = "FILTER")]
+        filters: Vec<String>,
+    },
+    /// Check formatting, clippy and the crypto providers
+    Lint,
+}
+
+fn main() -> Result<()> {
+    match Task::parse() {
+        Task::Demo { keep } => demo(keep),
+        Task::Test { e2e, filters } => test(e2e, &filters),
+        Task::Lint => lint::all(),
+    }
+}
+
+fn demo(keep: bool) -> Result<()> {
+    let path = install_tools()?;
+    run(cargo("build").arg("--locked"))?;
+    run(testbed(&path)?.arg("demo").args(keep.then_some("--keep")))
+}
+
+fn test(only_e2e: bool, filters: &[String]) -> Result<()> {
+    let path = install_tools()?;
+    if only_e2e {
+        run(cargo("build").arg("--locked"))?;
+    } else {
+        // One build for both, or dev-dependencies' features would have shared crates compiled twice.
+        run(cargo("build").args(["--locked", "--bins", "--tests"]))?;
+        run(cargo("test").args(["--locked", "--"]).args(filters).env("PATH", &path))?;
+        run(cargo("test").args(["--locked", "--package", "xtask", "--"]).args(filters))?;
+    }
+    // A filter may name a unit test, in which case no end-to-end test has to match.
+    run(testbed(&path)?.arg("test").args((!only_e2e).then_some("--allow-no-match")).args(filters))
+}
+
+/// Returns a `PATH` on which the pinned tools come first.
+fn install_tools() -> Result<OsString> {
+    let pinned = conda::install()?;
+    debian::install()?;
+    let inherited = env::var_os("PATH").unwrap_or_default();
+    let system = debian::SYSTEM_FOLDERS.map(PathBuf::from);
+    Ok(env::join_paths([pinned].into_iter().chain(env::split_paths(&inherited)).chain(system))?)
+}
+
+fn testbed(path: &OsString) -> Result<Command> {
+    let xtask = env::current_exe().context("cannot find the target folder")?;
+    let mut command = Command::new(xtask.with_file_name("gatefold-testbed"));
+    command.current_dir(command::WORKSPACE).env("PATH", path);
+    Ok(command)
+}

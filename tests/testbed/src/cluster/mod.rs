@@ -1,0 +1,157 @@
+//! Kubernetes from its real programs: etcd and the API server here, the rest in [`Node`].
+
+mod node;
+mod pki;
+
+use anyhow::{Context, Result, ensure};
+use serde_json::json;
+
+pub use self::{node::Node, pki::Pki};
+use crate::{
+    kubectl::Kubectl,
+    net::free_address,
+    process::{self, Process},
+    sandbox::{Isolation, Sandbox},
+};
+
+/// The name of the node that has a kubelet.
+pub const NODE: &str = "node-1";
+
+// These are reserved for documentation, and exist only in the sandbox's network.
+pub const NODE_ADDRESS: &str = "192.0.2.1";
+const SERVICE_RANGE: &str = "198.51.100.0/24";
+const API_SERVICE_ADDRESS: &str = "198.51.100.1";
+const POD_RANGE: &str = "203.0.113.0/24";
+
+/// How much of Kubernetes runs.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+pub enum Level {
+    /// etcd and the API server. Needs no root.
+    ControlPlane,
+    /// Also the scheduler, the controller manager, kubelet and containerd.
+    Node,
+    /// Also kube-proxy and CoreDNS.
+    NodeWithServices,
+}
+
+impl Level {
+    /// Says why this machine cannot run the level.
+    pub fn check(self, isolation: Isolation) -> Result<()> {
+        let mut programs = vec!["etcd", "kube-apiserver", "kubectl"];
+        if self >= Self::Node {
+            ensure!(isolation == Isolation::Root, "a node needs root, with the right to create namespaces");
+            programs.extend(["kube-scheduler", "kube-controller-manager", "kubelet"]);
+            programs.extend(["containerd", "ctr", "runc", "busybox", "iptables"]);
+            node::cni_folder()?;
+        }
+        if self >= Self::NodeWithServices {
+            programs.extend(["kube-proxy", "coredns"]);
+        }
+        programs.into_iter().try_for_each(|program| process::find(program).map(drop))
+    }
+}
+
+pub struct Cluster {
+    node: Option<Node>,
+    pub api_server: Process,
+    pub etcd: Process,
+    pub pki: Pki,
+    /// In the namespace `default`.
+    pub kube: Kubectl,
+}
+
+impl Cluster {
+    pub fn start(sandbox: &Sandbox, level: Level) -> Result<Self> {
+        let has_node = level >= Level::Node;
+        if has_node {
+            node::prepare_network()?;
+        }
+        let pki = Pki::create(sandbox)?;
+
+        let etcd_url = format!("http://{}", free_address()?);
+        let etcd_flags = [
+            format!("--data-dir={}", sandbox.path("etcd")),
+            format!("--listen-client-urls={etcd_url}"),
+            format!("--advertise-client-urls={etcd_url}"),
+            format!("--listen-peer-urls=http://{}", free_address()?),
+            "--unsafe-no-fsync".into(),
+            "--heartbeat-interval=20".into(),
+            "--election-timeout=100".into(),
+        ];
+        let etcd = sandbox.spawn("etcd", "etcd", &etcd_flags)?;
+
+        let (address, port) = (if has_node { NODE_ADDRESS } else { "127.0.0.1" }, free_address()?.port());
+        let (admin_token, node_token) = (new_token()?, new_token()?);
+        let users = format!("{admin_token},admin,1,system:masters\n{node_token},system:node:{NODE},2,system:nodes\n");
+        let mut flags = vec![
+            format!("--etcd-servers={etcd_url}"),
+            format!("--bind-address={address}"),
+            format!("--advertise-address={address}"),
+            format!("--secure-port={port}"),
+            format!("--tls-cert-file={}", pki.certificate),
+            format!("--tls-private-key-file={}", pki.key),
+            format!("--token-auth-file={}", sandbox.write("users.csv", users)?),
+            format!("--service-account-key-file={}", pki.token_public_key),
+            format!("--service-account-signing-key-file={}", pki.token_signing_key),
+            format!("--service-cluster-ip-range={SERVICE_RANGE}"),
+            "--service-account-issuer=https://kubernetes.default.svc".into(),
+            "--authorization-mode=Node,RBAC".into(),
+            "--allow-privileged".into(),
+            "--kubelet-preferred-address-types=InternalIP".into(),
+        ];
+        if !has_node {
+            // An endpoint may not be a loopback address.
+            flags.push("--endpoint-reconciler-type=none".into());
+        }
+        let api_server = sandbox.spawn("kube-apiserver", "kube-apiserver", &flags)?;
+
+        let kubeconfig = |name, token| {
+            let server = json!({"server": format!("https://{address}:{port}"), "certificate-authority": pki.ca});
+            let config = json!({
+                "apiVersion": "v1",
+                "kind": "Config",
+                "clusters": [{"name": "testbed", "cluster": server}],
+                "users": [{"name": "testbed", "user": {"token": token}}],
+                "contexts": [{"name": "testbed", "context": {"cluster": "testbed", "user": "testbed"}}],
+                "current-context": "testbed",
+            });
+            sandbox.write(name, config.to_string())
+        };
+        let kube = Kubectl::new(kubeconfig("kubeconfig", admin_token)?, sandbox.path("kubectl-cache"));
+        let kubelet_kubeconfig = kubeconfig("kubelet.kubeconfig", node_token)?;
+
+        let mut cluster = Self { node: None, api_server, etcd, pki, kube };
+        cluster.wait_for_api_server()?;
+        if has_node {
+            cluster.node = Some(Node::start(sandbox, &cluster, &kubelet_kubeconfig, level)?);
+        }
+        Ok(cluster)
+    }
+
+    pub fn node(&self) -> Result<&Node> {
+        self.node.as_ref().context("this suite's cluster has no node")
+    }
+
+    /// Kills the API server, and returns once a new one is ready.
+    pub fn restart_api_server(&self) -> Result<()> {
+        self.api_server.restart()?;
+        self.wait_for_api_server()
+    }
+
+    /// Brings back whatever a test stopped or paused.
+    pub fn revive(&self) -> Result<()> {
+        self.etcd.revive()?;
+        self.api_server.revive()?;
+        self.wait_for_api_server()?;
+        self.node.iter().try_for_each(Node::revive)
+    }
+
+    fn wait_for_api_server(&self) -> Result<()> {
+        self.api_server.wait_for("the API server", || self.kube.run(&["get", "--raw=/readyz"]).map(drop))
+    }
+}
+
+/// Unguessable, since without a network namespace other users of the host can reach the API server.
+fn new_token() -> Result<String> {
+    Ok(std::fs::read_to_string("/proc/sys/kernel/random/uuid")?.trim().to_owned())
+}

@@ -1,0 +1,165 @@
+//! The cluster as a user sees it, through kubectl.
+
+use std::{path::Path, process::Command};
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use crate::{
+    process,
+    wait::{eventually, eventually_eq},
+};
+
+/// kubectl, as the administrator, in one namespace.
+#[derive(Clone)]
+pub struct Kubectl {
+    pub kubeconfig: String,
+    pub namespace: String,
+    cache: String,
+}
+
+impl Kubectl {
+    pub fn new(kubeconfig: String, cache: String) -> Self {
+        Self { kubeconfig, cache, namespace: "default".to_owned() }
+    }
+
+    pub fn in_namespace(&self, namespace: &str) -> Self {
+        Self { namespace: namespace.to_owned(), ..self.clone() }
+    }
+
+    /// Creates a namespace in which pods can be created at once.
+    pub fn create_namespace(&self, name: &str) -> Result<Self> {
+        let namespace = json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}});
+        let account = json!({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": "default"}});
+        let inside = self.in_namespace(name);
+        inside.apply(&json!({"apiVersion": "v1", "kind": "List", "items": [namespace, account]}))?;
+        Ok(inside)
+    }
+
+    /// Returns kubectl's output. The error holds what it wrote to stderr.
+    pub fn run(&self, args: &[&str]) -> Result<String> {
+        self.run_with_input(args, "")
+    }
+
+    pub fn run_with_input(&self, args: &[&str], input: &str) -> Result<String> {
+        let mut command = self.command("kubectl")?;
+        command.args(["--cache-dir", &self.cache]).args(args);
+        process::output(&mut command, input).with_context(|| format!("kubectl {}", args.join(" ")))
+    }
+
+    pub fn helm(&self, args: &[&str]) -> Result<String> {
+        process::output(self.command("helm")?.args(args), "").with_context(|| format!("helm {}", args.join(" ")))
+    }
+
+    fn command(&self, program: &str) -> Result<Command> {
+        let mut command = process::command(program)?;
+        command.env("HOME", &self.cache).args(["--kubeconfig", &self.kubeconfig, "--namespace", &self.namespace]);
+        Ok(command)
+    }
+
+    /// Applies one object, or a `List`, on the server side.
+    pub fn apply(&self, object: &impl Serialize) -> Result<()> {
+        let args = ["apply", "--server-side", "--force-conflicts", "--validate=false", "--filename=-"];
+        self.run_with_input(&args, &serde_json::to_string(object)?).map(drop)
+    }
+
+    /// Applies a file or a folder, and returns what kubectl says.
+    pub fn apply_file(&self, path: &Path) -> Result<String> {
+        self.run(&["apply", &format!("--filename={}", path.display())])
+    }
+
+    /// Gets `kind/name`, or the list of a `kind`.
+    pub fn get(&self, what: &str) -> Result<Value> {
+        Ok(serde_json::from_str(&self.run(&["get", what, "--output=json"])?)?)
+    }
+
+    /// Deletes `kind/name`, and waits until it is gone.
+    pub fn delete(&self, what: &str) -> Result<()> {
+        self.run(&["delete", what, "--timeout=60s"]).map(drop)
+    }
+
+    /// Passes a pod through admission without storing it, and returns it as admitted.
+    pub fn admit(&self, pod: &impl Serialize) -> Result<Value> {
+        let path = format!("/api/v1/namespaces/{}/pods?dryRun=All", self.namespace);
+        let admitted =
+            self.run_with_input(&["create", "--raw", &path, "--filename=-"], &serde_json::to_string(pod)?)?;
+        Ok(serde_json::from_str(&admitted)?)
+    }
+
+    /// The message with which admission refuses a pod. It is an error if the pod is admitted.
+    pub fn refusal(&self, pod: &impl Serialize) -> Result<String> {
+        match self.admit(pod) {
+            Ok(admitted) => bail!("the pod was admitted, with {}", admitted["spec"]["containers"]),
+            Err(error) => Ok(error.root_cause().to_string()),
+        }
+    }
+
+    /// Creates a pod, and returns it once all its containers run.
+    pub fn start(&self, pod: &impl Serialize) -> Result<Value> {
+        let pod = serde_json::to_value(pod)?;
+        self.apply(&pod)?;
+        self.wait_until_running(pod["metadata"]["name"].as_str().context("the pod has no name")?)
+    }
+
+    pub fn wait_until_running(&self, pod: &str) -> Result<Value> {
+        eventually(&format!("pod {pod} to run"), || {
+            let pod = self.get(&format!("pod/{pod}"))?;
+            ensure!(condition(&pod, "Ready")["status"] == "True", "its status is {}", pod["status"]);
+            Ok(pod)
+        })
+    }
+
+    /// Waits for a condition of `kind/name` to be true, and returns the object.
+    pub fn wait_for_condition(&self, what: &str, name: &str) -> Result<Value> {
+        eventually(&format!("{what} to be {name}"), || {
+            let object = self.get(what)?;
+            ensure!(condition(&object, name)["status"] == "True", "the condition is {}", condition(&object, name));
+            Ok(object)
+        })
+    }
+
+    /// Runs a shell script in a container, and returns its trimmed output.
+    pub fn exec(&self, pod: &str, container: &str, script: &str) -> Result<String> {
+        Ok(self.run(&["exec", pod, "--container", container, "--", "sh", "-c", script])?.trim().to_owned())
+    }
+
+    pub fn logs(&self, pod: &str, container: &str) -> Result<String> {
+        self.run(&["logs", pod, "--container", container])
+    }
+
+    /// The events about the objects with this name, one `reason: message` a line.
+    pub fn events(&self, name: &str) -> Result<String> {
+        let selector = format!("--field-selector=involvedObject.name={name}");
+        self.run(&[
+            "get",
+            "events",
+            &selector,
+            r#"--output=jsonpath={range .items[*]}{.reason}: {.message}{"\n"}{end}"#,
+        ])
+    }
+
+    pub fn wait_for_event(&self, name: &str, text: &str) -> Result<()> {
+        eventually(&format!("an event about {name} that says {text:?}"), || {
+            let events = self.events(name)?;
+            ensure!(events.contains(text), "the events are:\n{events}");
+            Ok(())
+        })
+    }
+
+    /// How many healthy units of a resource a node has.
+    pub fn allocatable(&self, node: &str, resource: &str) -> Result<u32> {
+        let node = self.get(&format!("node/{node}"))?;
+        Ok(node["status"]["allocatable"][resource].as_str().unwrap_or("0").parse()?)
+    }
+
+    pub fn wait_for_allocatable(&self, node: &str, resource: &str, count: u32) -> Result<()> {
+        eventually_eq(&format!("{node} to offer {resource}"), count, || self.allocatable(node, resource))
+    }
+}
+
+/// The condition of this type in an object's status, or null.
+pub fn condition<'a>(object: &'a Value, name: &str) -> &'a Value {
+    let mut conditions = object["status"]["conditions"].as_array().into_iter().flatten();
+    conditions.find(|condition| condition["type"] == name).unwrap_or(&Value::Null)
+}

@@ -1,0 +1,29 @@
+//! A cluster of real parts on one machine, simulated cards, and the demo and tests that run on them.
+//!
+//! The [`runner`] executes each suite again inside a [`sandbox`], where it starts one [`Testbed`]: a
+//! [`cluster`], and on request the card [`simulator`] and Gatefold's [`daemons`]. The tests are in [`suites`].
+
+pub mod bitstream;
+pub mod cluster;
+pub mod daemons;
+pub mod demo;
+pub mod ids;
+pub mod image;
+pub mod kubectl;
+pub mod manifest;
+pub mod net;
+pub mod process;
+pub mod proxy;
+pub mod runner;
+pub mod sandbox;
+pub mod simulator;
+pub mod suites;
+pub mod testbed;
+pub mod wait;
+
+pub use testbed::Testbed;
+
+/// A path in the checkout that this program was built from.
+pub fn checkout(path: &str) -> std::path::PathBuf {
+    std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("../..").join(path)
+}

@@ -1,0 +1,263 @@
+//! Namespaces that keep a cluster away from the host, and end all of it when its suite ends.
+
+use std::{
+    env, fs,
+    os::unix::{fs::symlink, process::CommandExt},
+    path::{Path, PathBuf},
+    process::Command,
+    sync::atomic::{AtomicBool, Ordering},
+    thread::sleep,
+    time::Duration,
+};
+
+use anyhow::{Context, Result, bail, ensure};
+use rustix::{
+    fs::{CWD, FileType, Mode, chmod, makedev, mknodat},
+    process::{Signal, geteuid, set_parent_process_death_signal},
+};
+
+use crate::process::{self, run};
+
+const FOLDER_VARIABLE: &str = "TESTBED_FOLDER";
+const ISOLATION_VARIABLE: &str = "TESTBED_ISOLATION";
+const NAMESPACES: [&str; 6] = ["--mount", "--net", "--pid", "--fork", "--mount-proc", "--kill-child"];
+
+/// Kubelet writes these host-wide settings unless they already hold its values.
+const KUBELET_SYSCTLS: [(&str, &str); 6] = [
+    ("vm/overcommit_memory", "1"),
+    ("vm/panic_on_oom", "0"),
+    ("kernel/panic", "10"),
+    ("kernel/panic_on_oops", "1"),
+    ("kernel/keys/root_maxkeys", "1000000"),
+    ("kernel/keys/root_maxbytes", "25000000"),
+];
+
+static INTERRUPTED: AtomicBool = AtomicBool::new(false);
+
+/// How far this machine lets a suite keep to itself.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Isolation {
+    /// Namespaces as root: enough for a node.
+    Root,
+    /// Namespaces inside a user namespace: enough for a control plane and the simulator.
+    User,
+    /// None: a control plane on the host's loopback.
+    Loopback,
+}
+
+impl Isolation {
+    pub fn detect() -> Self {
+        let isolation = if geteuid().is_root() { Self::Root } else { Self::User };
+        let trial = [isolation.unshare_flags(), vec!["ip", "link", "set", "lo", "up"]].concat();
+        if run("unshare", &trial).is_ok() { isolation } else { Self::Loopback }
+    }
+
+    fn unshare_flags(self) -> Vec<&'static str> {
+        (self == Self::User).then_some("--map-root-user").into_iter().chain(NAMESPACES).collect()
+    }
+}
+
+/// The inside of a sandbox.
+pub struct Sandbox {
+    /// Holds everything that the suite writes, and is removed unless it fails.
+    pub folder: PathBuf,
+    pub isolation: Isolation,
+}
+
+impl Sandbox {
+    /// The sandbox that [`execute`] started this process in, if it did.
+    pub fn current() -> Option<Self> {
+        let name = env::var(ISOLATION_VARIABLE).ok()?;
+        let all = [Isolation::Root, Isolation::User, Isolation::Loopback];
+        let isolation = all.into_iter().find(|isolation| format!("{isolation:?}") == name)?;
+        Some(Self { folder: env::var_os(FOLDER_VARIABLE)?.into(), isolation })
+    }
+
+    /// A path in the folder, as text for a flag or a configuration file.
+    pub fn path(&self, name: &str) -> String {
+        self.folder.join(name).display().to_string()
+    }
+
+    /// Writes a file in the folder, and returns its path.
+    pub fn write(&self, name: &str, contents: impl AsRef<[u8]>) -> Result<String> {
+        let path = self.folder.join(name);
+        fs::create_dir_all(path.parent().unwrap_or(&self.folder))?;
+        fs::write(&path, contents).with_context(|| format!("cannot write {}", path.display()))?;
+        Ok(self.path(name))
+    }
+
+    pub fn logs(&self) -> PathBuf {
+        self.folder.join("logs")
+    }
+
+    pub fn spawn(&self, log_name: &str, program: &str, args: &[impl AsRef<str>]) -> Result<process::Process> {
+        process::Process::spawn(program, args.iter().map(AsRef::as_ref), self.logs().join(format!("{log_name}.log")))
+    }
+
+    /// The words that run a command from another terminal in this sandbox's network.
+    pub fn enter_command(&self) -> Result<String> {
+        let pid = fs::read_to_string(self.folder.join("pid"))?;
+        Ok(match self.isolation {
+            Isolation::Root => format!("nsenter --target {pid} --net "),
+            Isolation::User => format!("nsenter --target {pid} --user --preserve-credentials --net "),
+            Isolation::Loopback => String::new(),
+        })
+    }
+
+    /// Shows other contents at `path`, in this sandbox only. Returns the file that holds them.
+    pub fn mask(&self, path: &str, contents: &str) -> Result<PathBuf> {
+        ensure!(self.isolation != Isolation::Loopback, "masking {path} takes a mount namespace");
+        let file = self.write(&format!("masks{path}"), contents)?;
+        run("mount", &["--bind", &file, path])?;
+        Ok(file.into())
+    }
+
+    /// Replaces each part of the host that kubelet, containerd or a pod would write to.
+    pub fn make_room_for_a_node(&self) -> Result<()> {
+        ensure!(self.isolation == Isolation::Root, "a node takes root and namespaces");
+        // `unshare` cut the mounts off from the host's. Kubelet needs them shared among its own.
+        run("mount", &["--make-rshared", "/"])?;
+        tmpfs("/run")?;
+        tmpfs("/var/log")?;
+        for folder in ["/var/lib", "/srv"] {
+            discard_writes(folder)?;
+        }
+        for folder in ["/var/lib/kubelet", "/var/lib/containerd", "/var/lib/cni"] {
+            tmpfs(folder)?;
+        }
+        for (name, value) in KUBELET_SYSCTLS {
+            self.mask(&format!("/proc/sys/{name}"), value)?;
+        }
+        private_dev()
+    }
+}
+
+fn tmpfs(folder: &str) -> Result<()> {
+    fs::create_dir_all(folder)?;
+    run("mount", &["-t", "tmpfs", "-o", "mode=755", "tmpfs", folder]).map(drop)
+}
+
+/// Unlike a tmpfs, an overlay keeps the folder's contents in sight: the checkout may be among them.
+fn discard_writes(folder: &str) -> Result<()> {
+    let (upper, work) = (format!("/run/overlays{folder}/upper"), format!("/run/overlays{folder}/work"));
+    fs::create_dir_all(&upper)?;
+    fs::create_dir_all(&work)?;
+    let options = format!("lowerdir={folder},upperdir={upper},workdir={work}");
+    run("mount", &["-t", "overlay", "-o", &options, "overlay", folder]).map(drop)
+}
+
+/// A `/dev` without the host's cards, in which the simulator can make nodes for its own.
+fn private_dev() -> Result<()> {
+    tmpfs("/dev")?;
+    let memory = [("null", 3), ("zero", 5), ("full", 7), ("random", 8), ("urandom", 9), ("kmsg", 11)];
+    let nodes = memory.map(|(name, minor)| (name, 1, minor)).into_iter().chain([("tty", 5, 0), ("fuse", 10, 229)]);
+    for (name, major, minor) in nodes {
+        make_character_device(&Path::new("/dev").join(name), major, minor)?;
+    }
+    tmpfs("/dev/shm")?;
+    fs::create_dir("/dev/pts")?;
+    run("mount", &["-t", "devpts", "-o", "newinstance,ptmxmode=666", "devpts", "/dev/pts"])?;
+    symlink("pts/ptmx", "/dev/ptmx")?;
+    Ok(symlink("/proc/self/fd", "/dev/fd")?)
+}
+
+pub fn make_character_device(path: &Path, major: u32, minor: u32) -> Result<()> {
+    mknodat(CWD, path, FileType::CharacterDevice, Mode::empty(), makedev(major, minor))
+        .and_then(|()| chmod(path, Mode::from_raw_mode(0o666)))
+        .with_context(|| format!("cannot make {}", path.display()))
+}
+
+/// How a sandbox ended.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Outcome {
+    Passed,
+    Failed,
+    Interrupted,
+}
+
+/// Runs this program again with `args` in a new sandbox, and clears up after it.
+pub fn execute(isolation: Isolation, args: &[&str]) -> Result<Outcome> {
+    let folder = tempfile::Builder::new().prefix("gatefold-").permissions(owner_only()).tempdir()?;
+    fs::create_dir(folder.path().join("logs"))?;
+    let mut command = match isolation {
+        Isolation::Loopback => Command::new(env::current_exe()?),
+        Isolation::Root | Isolation::User => {
+            let mut command = Command::new(process::find("unshare")?);
+            // The shell stays as process 1, to reap the orphans that containerd makes.
+            let script = r#"ip link set lo up && "$@"; exit $?"#;
+            command.args(isolation.unshare_flags()).args(["sh", "-c", script, "sh"]).arg(env::current_exe()?);
+            command
+        }
+    };
+    command.args(args).env(FOLDER_VARIABLE, folder.path()).env(ISOLATION_VARIABLE, format!("{isolation:?}"));
+    // Without a PID namespace, a process group is what lets everything be ended together.
+    if isolation == Isolation::Loopback {
+        command.process_group(0);
+    }
+    tie_to_this_process(&mut command);
+
+    let mut child = command.spawn().context("cannot start the sandbox")?;
+    fs::write(folder.path().join("pid"), child.id().to_string())?;
+    while child.try_wait()?.is_none() && !INTERRUPTED.load(Ordering::Relaxed) {
+        sleep(Duration::from_millis(50));
+    }
+    if isolation == Isolation::Loopback {
+        let _ = rustix::process::kill_process_group(rustix::process::Pid::from_child(&child), Signal::KILL);
+    }
+    child.kill()?;
+    let status = child.wait()?;
+    if let Err(error) = remove_cgroups(folder.path()) {
+        eprintln!("warning: {error:#}");
+    }
+
+    if INTERRUPTED.load(Ordering::Relaxed) {
+        Ok(Outcome::Interrupted)
+    } else if status.success() {
+        Ok(Outcome::Passed)
+    } else {
+        eprintln!("The logs are kept in {}", folder.keep().join("logs").display());
+        Ok(Outcome::Failed)
+    }
+}
+
+fn owner_only() -> fs::Permissions {
+    std::os::unix::fs::PermissionsExt::from_mode(0o700)
+}
+
+/// Lets this process clear up after SIGINT and SIGTERM, and has the child die with it otherwise.
+#[allow(unsafe_code)]
+fn tie_to_this_process(command: &mut Command) {
+    extern "C" fn note(_signal: libc::c_int) {
+        INTERRUPTED.store(true, Ordering::Relaxed);
+    }
+    for signal in [libc::SIGINT, libc::SIGTERM, libc::SIGHUP] {
+        // SAFETY: the handler only stores to an atomic.
+        unsafe { libc::signal(signal, note as *const () as libc::sighandler_t) };
+    }
+    // SAFETY: the closure makes one system call, and neither allocates nor locks.
+    unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::KILL))?)) };
+}
+
+/// Cgroups have no namespace to vanish with. Only those of containers in our containerd's log are removed.
+fn remove_cgroups(folder: &Path) -> Result<()> {
+    let Ok(log) = fs::read(folder.join("logs/containerd.log")) else { return Ok(()) };
+    let log = String::from_utf8_lossy(&log);
+    let root = Path::new("/sys/fs/cgroup");
+    let hierarchies = fs::read_dir(root)?.flatten().map(|entry| entry.path()).chain([root.to_owned()]);
+    for parent in hierarchies.map(|hierarchy| hierarchy.join("k8s.io")) {
+        for cgroup in fs::read_dir(&parent).into_iter().flatten().flatten() {
+            if cgroup.file_name().to_str().is_some_and(|id| id.len() == 64 && log.contains(id)) {
+                // Its processes may still be dying.
+                crate::wait::within(Duration::from_secs(10), "a cgroup to empty", || {
+                    match fs::remove_dir(cgroup.path()) {
+                        Ok(()) => Ok(()),
+                        Err(error) => bail!("cannot remove {}: {error}", cgroup.path().display()),
+                    }
+                })?;
+            }
+        }
+        // Fails, as it should, while another cluster has containers.
+        let _ = fs::remove_dir(parent);
+    }
+    Ok(())
+}

@@ -1,0 +1,319 @@
+//! The files that the cards appear as.
+
+use std::{collections::BTreeMap, fmt::Display};
+
+use fuser::Errno;
+
+use super::{
+    card::{Attachment, Card, Driver, Target},
+    host::{Control, Device, Host},
+};
+
+const THRESHOLDS_CELSIUS: [u32; 3] = [90, 93, 100];
+const WATTS: u32 = 23;
+
+#[derive(Clone)]
+pub enum Entry {
+    Folder,
+    Link(String),
+    Attribute(Attribute),
+    Device(Device),
+}
+
+#[derive(Clone, Default)]
+pub struct Attribute {
+    /// `None` if it cannot be opened for reading.
+    pub contents: Option<Result<String, Errno>>,
+    pub control: Option<Control>,
+    /// The slot of the card whose FME lock a read waits for.
+    pub lock: Option<usize>,
+}
+
+/// Entries by their path from the root, which is the empty path.
+pub struct Tree(BTreeMap<String, Entry>);
+
+impl Tree {
+    pub fn render(host: &Host) -> Self {
+        let mut tree = Self(BTreeMap::from([(String::new(), Entry::Folder)]));
+        for folder in
+            ["dev", "sys/bus/pci/devices", "sys/bus/platform/devices", "sys/class", "sys/dev/char", "sys/devices"]
+        {
+            tree.insert(folder.to_owned(), Entry::Folder);
+        }
+        for (&slot, card) in &host.cards {
+            CardView { tree: &mut tree, slot, card }.render();
+        }
+        tree
+    }
+
+    pub fn get(&self, path: &str) -> Option<&Entry> {
+        self.0.get(path)
+    }
+
+    pub fn children(&self, folder: &str) -> impl Iterator<Item = (&str, &Entry)> {
+        let prefix = if folder.is_empty() { String::new() } else { format!("{folder}/") };
+        let below =
+            self.0.range(prefix.clone()..).map_while(move |(path, entry)| Some((path.strip_prefix(&prefix)?, entry)));
+        below.filter(|(name, _)| !name.is_empty() && !name.contains('/'))
+    }
+
+    fn insert(&mut self, path: String, entry: Entry) {
+        if let Some((parent, _)) = path.rsplit_once('/').filter(|(parent, _)| !self.0.contains_key(*parent)) {
+            self.insert(parent.to_owned(), Entry::Folder);
+        }
+        self.0.insert(path, entry);
+    }
+
+    /// A relative link, spelled as sysfs does: up to a common folder, and down to the target by name.
+    fn link(&mut self, path: String, target: &str) {
+        let (from, to) = (Vec::from_iter(path.split('/')), Vec::from_iter(target.split('/')));
+        let common = from[..from.len() - 1].iter().zip(&to[..to.len() - 1]).take_while(|(a, b)| a == b).count();
+        let relative = "../".repeat(from.len() - 1 - common) + &to[common..].join("/");
+        self.insert(path, Entry::Link(relative));
+    }
+
+    fn values(&mut self, folder: &str, values: &[(&str, &dyn Display)]) {
+        for (name, value) in values {
+            self.attribute(folder, name, readable(value));
+        }
+    }
+
+    fn attribute(&mut self, folder: &str, name: &str, attribute: Attribute) {
+        self.insert(format!("{folder}/{name}"), Entry::Attribute(attribute));
+    }
+
+    /// Lists a device in its class.
+    fn class(&mut self, class: &str, device: &str) {
+        self.link(format!("sys/class/{class}/{}", last(device)), device);
+    }
+}
+
+fn readable(value: impl Display) -> Attribute {
+    Attribute { contents: Some(Ok(format!("{value}\n"))), ..Attribute::default() }
+}
+
+fn failing(errno: Errno) -> Attribute {
+    Attribute { contents: Some(Err(errno)), ..Attribute::default() }
+}
+
+fn write_only(control: Control) -> Attribute {
+    Attribute { control: Some(control), ..Attribute::default() }
+}
+
+fn last(path: &str) -> &str {
+    path.rsplit('/').next().unwrap_or(path)
+}
+
+struct CardView<'a> {
+    tree: &'a mut Tree,
+    slot: usize,
+    card: &'a Card,
+}
+
+impl CardView<'_> {
+    fn render(&mut self) {
+        let Self { card, slot, .. } = *self;
+        let driver = card.spec.driver;
+        self.tree.attribute(&self.driver_folder(), "bind", write_only(Control::Bind(driver)));
+        self.tree.attribute(&self.driver_folder(), "unbind", write_only(Control::Unbind(driver)));
+
+        let physical = self.pci_function(&card.spec.address, "0x09c4");
+        self.tree.values(&physical, &[("sriov_totalvfs", &card.ports.len())]);
+        let control = Some(Control::SetVirtualFunctions { slot });
+        self.tree.attribute(&physical, "sriov_numvfs", Attribute { control, ..readable(card.virtual_functions()) });
+
+        let Some(container) = card.container.map(|number| self.container(&physical, number)) else { return };
+        self.fme(&container);
+        for (index, port) in card.ports.iter().enumerate() {
+            match port.attachment {
+                Attachment::Physical => self.port(&container, index),
+                Attachment::Released => {}
+                Attachment::Virtual(number) => {
+                    let function = self.pci_function(&card.virtual_address(number), "0x09c5");
+                    self.tree.link(format!("{physical}/virtfn{number}"), &function);
+                    self.tree.link(format!("{function}/physfn"), &physical);
+                    if let Some(container) = port.virtual_container.map(|number| self.container(&function, number)) {
+                        self.port(&container, index);
+                    }
+                }
+            }
+        }
+    }
+
+    fn driver_folder(&self) -> String {
+        format!("sys/bus/pci/drivers/{}", self.card.spec.driver.pci_driver())
+    }
+
+    fn pci_function(&mut self, address: &str, device_id: &str) -> String {
+        let folder = format!("sys/devices/pci0000:00/0000:00:{:02x}.0/{address}", self.slot + 2);
+        self.tree.values(&folder, &[("vendor", &"0x8086"), ("device", &device_id), ("class", &"0x120000")]);
+        self.tree.values(&folder, &[("subsystem_vendor", &"0x8086"), ("subsystem_device", &"0x0000")]);
+        self.tree.values(&folder, &[("numa_node", &self.card.spec.numa_node), ("local_cpulist", &"0-1")]);
+        self.tree.link(format!("sys/bus/pci/devices/{address}"), &folder);
+        folder
+    }
+
+    /// What binding a PCI function adds: the driver's links, and the folder for its FME and ports.
+    fn container(&mut self, function: &str, number: u32) -> String {
+        self.tree.link(format!("{function}/driver"), &self.driver_folder());
+        self.tree.link(format!("{}/{}", self.driver_folder(), last(function)), function);
+        let (class, name) = match self.card.spec.driver {
+            Driver::Dfl => ("fpga_region", format!("region{number}")),
+            Driver::IntelFpga => ("fpga", format!("intel-fpga-dev.{number}")),
+        };
+        let folder = format!("{function}/{class}/{name}");
+        self.tree.class(class, &folder);
+        self.tree.link(format!("{folder}/device"), function);
+        if self.card.spec.driver == Driver::Dfl {
+            self.tree.attribute(&folder, "compat_id", failing(Errno::ENOENT));
+        }
+        folder
+    }
+
+    /// Returns the device's folder and the suffix of its name.
+    fn platform_device(&mut self, container: &str, target: Target) -> Option<(String, u32)> {
+        let (node, name) = (self.card.node(target)?, self.card.node_name(target)?);
+        let major = match (self.card.spec.driver, target) {
+            (Driver::Dfl, Target::Fme) => 238,
+            (Driver::Dfl, Target::Port(_)) => 237,
+            (Driver::IntelFpga, Target::Fme) => 245,
+            (Driver::IntelFpga, Target::Port(_)) => 244,
+        };
+        let (folder, numbers) = (format!("{container}/{name}"), format!("{major}:{}", node.number));
+        self.tree.values(&folder, &[("dev", &numbers)]);
+        self.tree.link(format!("sys/dev/char/{numbers}"), &folder);
+        self.tree.link(format!("sys/bus/platform/devices/{name}"), &folder);
+        self.tree.insert(format!("dev/{name}"), Entry::Device(Device { slot: self.slot, target, serial: node.serial }));
+        Some((folder, node.number))
+    }
+
+    fn fme(&mut self, container: &str) {
+        let Some((fme, number)) = self.platform_device(container, Target::Fme) else { return };
+        let card = self.card;
+        self.tree.values(&fme, &[("ports_num", &card.ports.len()), ("socket_id", &0)]);
+        self.tree.attribute(&fme, "bitstream_id", self.register(0x123_0002_0000_0185));
+        self.tree.attribute(&fme, "bitstream_metadata", self.register(0x190_2211));
+        self.fme_errors(&format!("{fme}/errors"));
+        match card.spec.driver {
+            Driver::Dfl => {
+                self.dfl_programming(&fme, number);
+                self.dfl_sensors(&fme, number);
+            }
+            Driver::IntelFpga => {
+                self.tree.values(&fme, &[("pr/interface_id", &card.live_id(&card.spec.interface))]);
+                let manager = format!("{fme}/fpga_manager/fpga{number}");
+                self.tree.values(&manager, &[("name", &"Intel FPGA Manager"), ("state", &card.manager_state)]);
+                let (thermal, [first, second, trip]) = (format!("{fme}/thermal_mgmt"), THRESHOLDS_CELSIUS);
+                self.tree.values(&thermal, &[("temperature", &card.celsius), ("threshold_trip", &trip)]);
+                self.tree.values(&thermal, &[("threshold1", &first), ("threshold2", &second)]);
+                self.tree.values(&fme, &[("power_mgmt/consumed", &format!("{WATTS:#x}"))]);
+            }
+        }
+    }
+
+    fn fme_errors(&mut self, folder: &str) {
+        let Self { card, slot, .. } = *self;
+        let (own, history, inject) = match card.spec.driver {
+            Driver::Dfl => ("fme_errors", "", "inject_errors"),
+            Driver::IntelFpga => ("fme-errors/errors", "fme-errors/", "inject_error"),
+        };
+        for (&register, &bits) in &card.errors {
+            let mut attribute = self.register(bits);
+            if !matches!(register, "nonfatal_errors" | "catfatal_errors") {
+                (attribute.lock, attribute.control) = (Some(slot), Some(Control::ClearFmeErrors { slot, register }));
+            }
+            self.tree.attribute(folder, if register == "fme_errors" { own } else { register }, attribute);
+        }
+        let first = lowest_bit(card.errors["fme_errors"]);
+        let next = lowest_bit(card.errors["fme_errors"] & !first);
+        for (name, bits) in
+            [(format!("{history}first_error"), first), (format!("{history}next_error"), next), (inject.into(), 0)]
+        {
+            self.tree.attribute(folder, &name, Attribute { lock: Some(slot), ..self.register(bits) });
+        }
+        self.tree.values(folder, &[("revision", &1)]);
+    }
+
+    fn dfl_programming(&mut self, fme: &str, number: u32) {
+        let card = self.card;
+        let manager = format!("{fme}/dfl-fme-mgr.{number}/fpga_manager/fpga{number}");
+        self.tree.class("fpga_manager", &manager);
+        self.tree.values(&manager, &[("name", &"DFL FME FPGA Manager"), ("state", &card.manager_state)]);
+        let status = Attribute { contents: Some(Ok(card.manager_status.to_owned())), ..Attribute::default() };
+        self.tree.attribute(&manager, "status", status);
+        for region in card.ports.iter().filter_map(|port| port.nested_region) {
+            let parent = format!("{fme}/dfl-fme-region.{region}");
+            let folder = format!("{parent}/fpga_region/region{region}");
+            self.tree.class("fpga_region", &folder);
+            self.tree.link(format!("{folder}/device"), &parent);
+            // Cached at probe, so it does not show that the card has died.
+            self.tree.values(&folder, &[("compat_id", &card.spec.interface)]);
+            let bridge = format!("{fme}/dfl-fme-bridge.{region}.auto/fpga_bridge/br{region}");
+            self.tree.values(&bridge, &[("name", &"DFL FPGA Bridge"), ("state", &"enabled")]);
+        }
+    }
+
+    fn dfl_sensors(&mut self, fme: &str, number: u32) {
+        let (celsius, has_bmc) = (self.card.celsius, self.card.spec.has_bmc);
+        let [max, critical, emergency] = THRESHOLDS_CELSIUS;
+        let mut hwmon = |parent: &str, offset: u32, name: &str| {
+            let folder = format!("{parent}/hwmon/hwmon{}", 2 * number + offset);
+            self.tree.class("hwmon", &folder);
+            self.tree.values(&folder, &[("name", &name)]);
+            folder
+        };
+        let thermal = hwmon(fme, 0, "dfl_fme_thermal");
+        if has_bmc {
+            let bmc = hwmon(&format!("{fme}/dfl_dev.{number}/d5005bmc-hwmon.{number}.auto"), 1, "d5005bmc_hwmon");
+            self.tree.values(&thermal, &[("temp1_input", &0)]);
+            self.tree.values(&bmc, &[("temp1_label", &"QSFP0 Temperature"), ("temp2_label", &"FPGA Die Temperature")]);
+            self.tree.attribute(&bmc, "temp1_input", failing(Errno::ENODATA));
+            self.tree.values(&bmc, &[("temp2_input", &(celsius * 1000))]);
+            self.tree.values(&bmc, &[("temp2_max", &(max * 1000)), ("temp2_crit", &(critical * 1000))]);
+            self.tree.values(&bmc, &[("power1_label", &"Board Power"), ("power1_input", &(WATTS * 1_000_000))]);
+            return;
+        }
+        let power = hwmon(fme, 1, "dfl_fme_power");
+        self.tree.values(&thermal, &[("temp1_input", &(celsius * 1000)), ("temp1_emergency", &(emergency * 1000))]);
+        self.tree.values(&power, &[("power1_input", &(WATTS * 1_000_000))]);
+        for (level, threshold, watts) in [("max", max, 60), ("crit", critical, 66)] {
+            self.tree.attribute(&thermal, &format!("temp1_{level}"), readable(threshold * 1000));
+            self.tree.attribute(&thermal, &format!("temp1_{level}_alarm"), readable(u8::from(celsius >= threshold)));
+            self.tree.attribute(&power, &format!("power1_{level}"), readable(watts * 1_000_000));
+            self.tree.attribute(&power, &format!("power1_{level}_alarm"), readable(0));
+        }
+    }
+
+    fn port(&mut self, container: &str, index: usize) {
+        let Some((port, _)) = self.platform_device(container, Target::Port(index)) else { return };
+        let Self { card, slot, .. } = *self;
+        let state = &card.ports[index].state;
+        self.tree.values(&port, &[("id", &index), ("ap1_event", &0), ("ap2_event", &0), ("ltr", &1)]);
+        self.tree.values(&port, &[("power_state", &format!("{:#x}", card.power_state))]);
+        let busy = state.disabled || card.loading == Some(index);
+        self.tree.attribute(
+            &port,
+            "afu_id",
+            if busy { failing(Errno::EBUSY) } else { readable(card.live_id(&state.afu)) },
+        );
+
+        let (folder, clear) = (format!("{port}/errors"), Control::ClearPortErrors { slot, port: index });
+        let mut errors = self.register(state.errors);
+        match card.spec.driver {
+            Driver::Dfl => errors.control = Some(clear),
+            Driver::IntelFpga => self.tree.attribute(&folder, "clear", write_only(clear)),
+        }
+        self.tree.attribute(&folder, "errors", errors);
+        self.tree.attribute(&folder, "first_error", self.register(lowest_bit(state.errors)));
+        let request = format!("0x{}", card.live_id(&"0".repeat(32)));
+        self.tree.values(&folder, &[("first_malformed_req", &request), ("revision", &1)]);
+    }
+
+    fn register(&self, value: u64) -> Attribute {
+        readable(format!("{:#x}", self.card.register(value)))
+    }
+}
+
+fn lowest_bit(bits: u64) -> u64 {
+    bits & bits.wrapping_neg()
+}

@@ -1,0 +1,182 @@
+//! The testbed itself: that its cluster runs pods, and that its faults are real.
+
+use std::{
+    io::{ErrorKind, Read, Write},
+    net::{TcpListener, TcpStream},
+    thread,
+    time::Duration,
+};
+
+use anyhow::{Result, ensure};
+use serde_json::json;
+
+use crate::{
+    Testbed,
+    cluster::Level,
+    ids::{NLB0, NLB3},
+    image::Image,
+    manifest::{Container, MAIN, Pod},
+    net, process,
+    proxy::{Backend, Proxy},
+    runner::Suite,
+    simulator::CardSpec,
+    testbed::Setup,
+    tests,
+    wait::{eventually, eventually_eq},
+};
+
+pub const SUITE: Suite = Suite {
+    name: "local_cluster",
+    setup: Setup { level: Level::NodeWithServices, cards: true, gatefold: None },
+    tests: tests![
+        a_pod_runs_and_outlives_restarts_of_kubelet_and_the_api_server,
+        a_pod_reaches_another_by_the_name_of_its_service,
+        the_api_server_reaches_a_webhook_through_its_service,
+        an_image_runs_a_dynamically_linked_program,
+        a_container_can_tell_which_card_it_has,
+        a_pod_is_held_to_exclusive_opens,
+        the_proxy_takes_turns_and_can_swallow_traffic,
+    ],
+};
+
+fn a_pod_runs_and_outlives_restarts_of_kubelet_and_the_api_server(bed: &Testbed) -> Result<()> {
+    let greeter = Container::new(MAIN).env("WHO", "world").script("echo hello $WHO; exec sleep 1000");
+    bed.kube.start(&Pod::new("greeter").container(greeter))?;
+    eventually_eq("the greeting", "hello world\n", || bed.kube.logs("greeter", MAIN))?;
+    bed.kube.wait_for_event("greeter", "Started")?;
+    let restarts = || Ok(bed.kube.get("pod/greeter")?["status"]["containerStatuses"][0]["restartCount"].clone());
+
+    bed.cluster.node()?.restart_kubelet()?;
+    bed.cluster.restart_api_server()?;
+    eventually_eq("exec to work again", "world", || bed.kube.exec("greeter", MAIN, "echo $WHO"))?;
+    assert_eq!(restarts()?, 0);
+
+    bed.cluster.node()?.kill_containers()?;
+    eventually_eq("a restart", 1, restarts)
+}
+
+fn start_web_server(bed: &Testbed) -> Result<()> {
+    let server = Container::new(MAIN).script("mkdir /www; echo served > /www/index.html; httpd -f -p 8080 -h /www");
+    bed.kube.start(&Pod::new("web").container(server))?;
+    bed.kube.run(&["expose", "pod/web", "--port=80", "--target-port=8080"]).map(drop)
+}
+
+fn a_pod_reaches_another_by_the_name_of_its_service(bed: &Testbed) -> Result<()> {
+    start_web_server(bed)?;
+    bed.kube.start(&Pod::new("client").container(Container::new(MAIN)))?;
+    eventually_eq("the page", "served", || bed.kube.exec("client", MAIN, "timeout 3 wget -qO- http://web"))?;
+    bed.kube.exec("client", MAIN, "timeout 10 nc kubernetes.default.svc 443 -e true").map(drop)
+}
+
+fn the_api_server_reaches_a_webhook_through_its_service(bed: &Testbed) -> Result<()> {
+    let server = Container::new(MAIN).script("nc -ll -p 8080 -e sh -c 'echo no TLS here; sleep 1'");
+    bed.kube.start(&Pod::new("hook").container(server))?;
+    bed.kube.run(&["expose", "pod/hook", "--port=443", "--target-port=8080"])?;
+    bed.kube.apply(&json!({
+        "apiVersion": "admissionregistration.k8s.io/v1",
+        "kind": "ValidatingWebhookConfiguration",
+        "metadata": {"name": "hook"},
+        "webhooks": [{
+            "name": "hook.gatefold.test",
+            "clientConfig": {"service": {"namespace": bed.kube.namespace, "name": "hook"}},
+            "rules": [{"apiGroups": [""], "apiVersions": ["v1"], "resources": ["pods"], "operations": ["CREATE"]}],
+            "objectSelector": {"matchLabels": {"app": "hooked"}},
+            "sideEffects": "None",
+            "admissionReviewVersions": ["v1"],
+        }],
+    }))?;
+    // Only the pod's own answer causes this error.
+    eventually("the API server to hear from the pod", || {
+        let refusal = bed.kube.refusal(&Pod::new("hooked").container(Container::new(MAIN)))?;
+        ensure!(refusal.contains("does not look like a TLS handshake"), "{refusal}");
+        Ok(())
+    })?;
+    bed.kube.delete("validatingwebhookconfiguration/hook")
+}
+
+fn an_image_runs_a_dynamically_linked_program(bed: &Testbed) -> Result<()> {
+    let name = "gatefold.test/cat:1";
+    let image = Image::new(name, &["/cat", "/note"]).program("/cat", &process::find("cat")?)?;
+    bed.cluster.node()?.import(image.file("/note", 0o644, b"from the image")?)?;
+    let pod = Pod::new("cat").container(Container::new(MAIN).with("image", name.into()));
+    bed.kube.apply(&pod.with("restartPolicy", "Never".into()))?;
+    eventually_eq("its output", "from the image", || bed.kube.logs("cat", MAIN))
+}
+
+/// With no device plugin here, the pod gets the node as a volume.
+fn pod_with_node(bed: &Testbed, name: &str, node: &str) -> Result<Pod> {
+    let container = Container::new(MAIN).with("volumeMounts", json!([{"name": "node", "mountPath": node}]));
+    let volumes = json!([{"name": "node", "hostPath": {"path": node, "type": "CharDevice"}}]);
+    Ok(Pod::new(name).container(container).with("volumes", volumes).reporting_ports(bed.cards()?))
+}
+
+fn a_container_can_tell_which_card_it_has(bed: &Testbed) -> Result<()> {
+    let node = "/dev/dfl-port.0";
+    let first = bed.cards()?.plug(CardSpec::dfl("0000:3b:00.0"))?;
+    let second = bed.cards()?.plug(CardSpec::dfl("0000:af:00.0").booting_with(NLB3))?;
+    bed.kube.start(&pod_with_node(bed, "before", node)?)?;
+    assert_eq!(bed.devices_in("before", MAIN)?, [first.device_id(0)]);
+    assert_eq!(bed.ports_found("before", MAIN, 1)?, [(node.into(), NLB0.into())]);
+
+    bed.cards()?.reboot()?;
+    bed.kube.start(&pod_with_node(bed, "after", node)?)?;
+    assert_eq!(bed.devices_in("after", MAIN)?, [second.device_id(0)]);
+    assert_eq!(bed.ports_found("after", MAIN, 1)?, [(node.into(), NLB3.into())]);
+
+    second.unplug()?;
+    assert!(!std::path::Path::new(node).exists());
+    Ok(())
+}
+
+/// The simulator has to find the caller across PID namespaces.
+fn a_pod_is_held_to_exclusive_opens(bed: &Testbed) -> Result<()> {
+    let card = bed.cards()?.plug(CardSpec::dfl("0000:3b:00.0"))?;
+    bed.kube.start(&Pod::new("user").container(Container::new(MAIN)).reporting_ports(bed.cards()?))?;
+    let open = || bed.kube.exec("user", MAIN, "true < /host/dev/dfl-port.0");
+    open()?;
+    assert_eq!((card.port(0)?.opens, card.port(0)?.resets), (1, 1));
+
+    let _exclusive = super::simulator::open_exclusively(&card.port_node(0)?)?;
+    let refusal = open().err().map(|error| format!("{error:#}"));
+    assert!(refusal.as_ref().is_some_and(|refusal| refusal.contains("busy")), "{refusal:?}");
+    Ok(())
+}
+
+fn the_proxy_takes_turns_and_can_swallow_traffic(_: &Testbed) -> Result<()> {
+    // Each backend answers every byte with its own name.
+    let backend = |name: u8| -> Result<Backend> {
+        let listener = TcpListener::bind(net::free_address()?)?;
+        let address = listener.local_addr()?;
+        thread::spawn(move || {
+            for mut stream in listener.incoming().flatten() {
+                thread::spawn(
+                    move || while stream.read_exact(&mut [0]).and_then(|()| stream.write_all(&[name])).is_ok() {},
+                );
+            }
+        });
+        Ok(Backend { address, health: None })
+    };
+    let ask = |mut stream: &TcpStream, seconds| {
+        let mut name = [0];
+        let sent = stream.set_read_timeout(Some(Duration::from_secs(seconds))).and_then(|()| stream.write_all(b"?"));
+        sent.and_then(|()| stream.read_exact(&mut name)).map(|()| name[0]).map_err(|error| error.kind())
+    };
+    let dead = Backend { address: net::free_address()?, health: None };
+    let proxy = Proxy::start(vec![backend(b'a')?, backend(b'b')?, dead])?;
+    let connect = || TcpStream::connect(proxy.address);
+    for expected in *b"aba" {
+        assert_eq!(ask(&connect()?, 30), Ok(expected));
+    }
+
+    let open = connect()?;
+    assert!(ask(&open, 30).is_ok());
+    proxy.swallow_open_connections();
+    assert_eq!(ask(&open, 1), Err(ErrorKind::WouldBlock));
+    assert!(ask(&connect()?, 30).is_ok());
+    proxy.swallow();
+    assert_eq!(ask(&connect()?, 1), Err(ErrorKind::WouldBlock));
+    proxy.restore();
+    assert!(ask(&open, 30).is_err_and(|kind| kind != ErrorKind::WouldBlock));
+    assert!(ask(&connect()?, 30).is_ok());
+    Ok(())
+}

@@ -1,0 +1,83 @@
+//! The Debian packages that a node needs.
+
+use std::{
+    fs,
+    os::unix::fs::PermissionsExt,
+    path::Path,
+    process::{Command, Stdio},
+};
+
+use anyhow::{Context, Result};
+
+use crate::command::{find_on_path, run};
+
+/// Where Debian puts programs that are not on an ordinary user's `PATH`.
+pub const SYSTEM_FOLDERS: [&str; 3] = ["/usr/sbin", "/sbin", "/usr/lib/cni"];
+
+/// Each package, with a program that shows it to be there, whoever installed it.
+const PACKAGES: [(&str, &str); 7] = [
+    ("containerd", "containerd"),
+    ("runc", "runc"),
+    ("containernetworking-plugins", "host-local"),
+    ("busybox-static", "busybox"),
+    ("iproute2", "ip"),
+    ("iptables", "iptables"),
+    ("nftables", "nft"),
+];
+
+/// Installs the missing packages if it can. Otherwise the testbed says what it has to leave out.
+pub fn install() -> Result<()> {
+    let missing: Vec<_> = PACKAGES.iter().filter(|(_, program)| !is_usable(program)).map(|(name, _)| *name).collect();
+    if missing.is_empty() {
+        return Ok(());
+    }
+    if !rustix::process::geteuid().is_root() || find_on_path("apt-get").is_none() {
+        eprintln!("Not installed, since that takes root and apt: {}", missing.join(" "));
+        return Ok(());
+    }
+    eprintln!("Installing Debian packages, without starting their services: {}", missing.join(" "));
+    let _policy = NoServices::enforce()?;
+    run(Command::new("apt-get").arg("update"))?;
+    run(Command::new("apt-get")
+        .args(["install", "--yes", "--no-install-recommends"])
+        .args(missing)
+        .env("DEBIAN_FRONTEND", "noninteractive"))
+}
+
+fn is_usable(program: &str) -> bool {
+    let in_system_folder = || SYSTEM_FOLDERS.iter().map(|folder| Path::new(folder).join(program)).find(|p| p.is_file());
+    // Images have no C library, so the dynamically linked busybox of many hosts will not do.
+    find_on_path(program).or_else(in_system_folder).is_some_and(|path| program != "busybox" || is_static(&path))
+}
+
+fn is_static(program: &Path) -> bool {
+    let ldd = Command::new("ldd").arg(program).stdout(Stdio::null()).stderr(Stdio::null()).status();
+    !ldd.is_ok_and(|status| status.success())
+}
+
+/// While this lives, package scripts start no service. A policy that the host already has is left to decide.
+struct NoServices;
+
+impl NoServices {
+    const POLICY: &str = "/usr/sbin/policy-rc.d";
+
+    fn enforce() -> Result<Option<Self>> {
+        if fs::symlink_metadata(Self::POLICY).is_ok() {
+            return Ok(None);
+        }
+        // It holds only while this process does, in case a signal leaves it behind.
+        let script = format!("#!/bin/sh\n[ -d /proc/{} ] && exit 101\nexit 0\n", std::process::id());
+        fs::write(Self::POLICY, script).with_context(|| format!("cannot write {}", Self::POLICY))?;
+        let policy = Self;
+        fs::set_permissions(Self::POLICY, fs::Permissions::from_mode(0o755))?;
+        Ok(Some(policy))
+    }
+}
+
+impl Drop for NoServices {
+    fn drop(&mut self) {
+        if let Err(error) = fs::remove_file(Self::POLICY) {
+            eprintln!("cannot remove {}: {error}", Self::POLICY);
+        }
+    }
+}

@@ -1,0 +1,43 @@
+//! Checks that need no cluster.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Result, ensure};
+
+use crate::command::{cargo, output, run};
+
+const OTHER_CRYPTO: [&str; 4] = ["aws-lc", "boring", "native-tls", "openssl"];
+
+pub fn all() -> Result<()> {
+    run(cargo("fmt").args(["--all", "--check"]))?;
+    ring_is_the_only_crypto_provider()?;
+    run(cargo("clippy").args(["--locked", "--all-targets", "--", "--deny", "warnings"]))?;
+    run(cargo("clippy").args(["--locked", "--all-targets", "--package", "xtask", "--", "--deny", "warnings"]))
+}
+
+fn ring_is_the_only_crypto_provider() -> Result<()> {
+    let tree = output(cargo("tree").args(["--locked", "--edges", "normal,build", "--prefix", "none"]))?;
+    let found = other_crypto_providers(&tree);
+    ensure!(found.is_empty(), "ring must be the only crypto provider; see `cargo tree --invert` for {found:?}");
+    Ok(())
+}
+
+fn other_crypto_providers(tree: &str) -> BTreeSet<&str> {
+    tree.lines()
+        .filter_map(|line| line.split_whitespace().next())
+        // This one only locates the host's CA certificates.
+        .filter(|&name| name != "openssl-probe")
+        .filter(|name| OTHER_CRYPTO.iter().any(|provider| name.starts_with(provider)))
+        .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn providers_other_than_ring_are_named() {
+        let tree = "ring v0.17.14\naws-lc-sys v0.30.0 (*)\n\nopenssl-probe v0.1.6\nopenssl-sys v0.9.109\n";
+        assert_eq!(other_crypto_providers(tree), BTreeSet::from(["aws-lc-sys", "openssl-sys"]));
+    }
+}
