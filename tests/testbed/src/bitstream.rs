@@ -134,7 +134,7 @@ impl Gbs {
         self.write(folder, &format!("{}.gbs", self.afu), &self.bytes())
     }
 
-    /// Writes `<folder>/<interface ID>/<hash>.aocx`.
+    /// Writes `<folder>/<interface ID>/<hash>.aocx`. A valid hash has 8 to 40 hexadecimal digits.
     pub fn install_aocx(&self, folder: &Path, hash: &str) -> Result<PathBuf> {
         self.write(folder, &format!("{hash}.aocx"), &self.aocx(hash)?)
     }

@@ -17,7 +17,7 @@ use crate::{
     checkout,
     cluster::{Cluster, NODE},
     kubectl::Kubectl,
-    manifest::{Pod, list},
+    manifest::Pod,
     net::{self, free_address},
     process::{self, Process},
     proxy::{Backend, Proxy},
@@ -278,31 +278,10 @@ impl Gatefold {
     }
 
     fn register_webhooks(&self) -> Result<()> {
-        let ca = BASE64_STANDARD.encode(fs::read(&self.ca)?);
-        let configuration = |kind: &str, name: &str, path: &str| {
-            json!({
-                "apiVersion": "admissionregistration.k8s.io/v1",
-                "kind": kind,
-                "metadata": {"name": "gatefold"},
-                "webhooks": [{
-                    "name": name,
-                    "clientConfig": {"url": format!("https://{}{path}", self.webhooks.proxy.address), "caBundle": ca},
-                    "rules": [{"apiGroups": [""], "apiVersions": ["v1"], "resources": ["pods"], "operations": ["CREATE"]}],
-                    "matchConditions": [{"name": "asks-for-an-fpga", "expression": ASKS_FOR_AN_FPGA}],
-                    "failurePolicy": "Fail",
-                    "sideEffects": "None",
-                    "admissionReviewVersions": ["v1"],
-                }],
-            })
-        };
-        let validating = configuration("ValidatingWebhookConfiguration", "validate.gatefold.dev", "/validate-pods");
-        let mut mutating = configuration("MutatingWebhookConfiguration", "translate.gatefold.dev", "/pods");
-        mutating["webhooks"][0]["reinvocationPolicy"] = "IfNeeded".into();
-
         // The mutating webhook is called first, so it would hide whether the other is in force.
-        for configuration in [validating, mutating] {
+        for configuration in webhook_configurations(self.webhooks.proxy.address, &self.ca)? {
             let name = configuration["webhooks"][0]["name"].to_string();
-            self.system.apply(&list([configuration]))?;
+            self.system.apply(&configuration)?;
             eventually(&format!("the API server to call {name}"), || {
                 let refusal = self.system.refusal(&Pod::requesting("probe", "no-such-mapping"))?;
                 ensure!(refusal.contains(&format!("{name} denied the request")), "{refusal}");
@@ -311,6 +290,32 @@ impl Gatefold {
         }
         Ok(())
     }
+}
+
+/// The validating and the mutating configuration, for a webhook at `address`.
+pub fn webhook_configurations(address: SocketAddr, ca_file: &str) -> Result<[Value; 2]> {
+    let ca = BASE64_STANDARD.encode(fs::read(ca_file)?);
+    let configuration = |kind: &str, name: &str, path: &str| {
+        json!({
+            "apiVersion": "admissionregistration.k8s.io/v1",
+            "kind": kind,
+            "metadata": {"name": "gatefold"},
+            "webhooks": [{
+                "name": name,
+                "clientConfig": {"url": format!("https://{address}{path}"), "caBundle": ca},
+                "rules": [{"apiGroups": [""], "apiVersions": ["v1"], "resources": ["pods"], "operations": ["CREATE"]}],
+                "matchConditions": [{"name": "asks-for-an-fpga", "expression": ASKS_FOR_AN_FPGA}],
+                "failurePolicy": "Fail",
+                "sideEffects": "None",
+                "admissionReviewVersions": ["v1"],
+            }],
+        })
+    };
+    let validating = configuration("ValidatingWebhookConfiguration", "validate.gatefold.dev", "/validate-pods");
+    let mut mutating = configuration("MutatingWebhookConfiguration", "translate.gatefold.dev", "/pods");
+    mutating["webhooks"][0]["reinvocationPolicy"] = "IfNeeded".into();
+
+    Ok([validating, mutating])
 }
 
 fn token(system: &Kubectl, flags: &[&str]) -> Result<String> {

@@ -1,6 +1,5 @@
 use std::process::ExitCode;
 
-use anyhow::Result;
 use clap::Parser;
 use gatefold_testbed::{demo, runner};
 
@@ -13,10 +12,13 @@ enum Command {
     Test(runner::Options),
 }
 
-fn main() -> Result<ExitCode> {
-    let succeeded = match Command::parse() {
-        Command::Demo(options) => demo::run(&options)?,
-        Command::Test(options) => runner::run(&options)?,
+fn main() -> ExitCode {
+    let outcome = match Command::parse() {
+        Command::Demo(options) => demo::run(&options),
+        Command::Test(options) => runner::run(&options),
     };
-    Ok(if succeeded { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    match outcome.inspect_err(|error| eprintln!("error: {error:#}")) {
+        Ok(true) => ExitCode::SUCCESS,
+        Ok(false) | Err(_) => ExitCode::FAILURE,
+    }
 }

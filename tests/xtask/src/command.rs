@@ -2,6 +2,7 @@
 
 use std::{
     env,
+    os::unix::process::CommandExt,
     path::PathBuf,
     process::{Command, Stdio},
 };
@@ -28,6 +29,13 @@ pub fn run(command: &mut Command) -> Result<()> {
     let status = command.status().with_context(|| format!("cannot run `{line}`"))?;
     ensure!(status.success(), "`{line}` failed ({status})");
     Ok(())
+}
+
+/// Becomes the command, so that a signal meant for the task reaches the process that has to clear up.
+pub fn hand_over(command: &mut Command) -> Result<()> {
+    let line = describe(command);
+    eprintln!("$ {line}");
+    Err(command.exec()).with_context(|| format!("cannot run `{line}`"))
 }
 
 pub fn output(command: &mut Command) -> Result<String> {

@@ -9,6 +9,7 @@ use std::{
     os::unix::fs::symlink,
     path::{Path, PathBuf},
     process::Command,
+    sync::Arc,
     time::Duration,
 };
 
@@ -126,7 +127,11 @@ impl Package {
     fn install_with(&self, client: &Path, prefix: &Path) -> Result<()> {
         let mut list = tempfile::Builder::new().suffix(".txt").tempfile()?;
         writeln!(list, "@EXPLICIT\n{}#{}", self.url()?, self.sha256)?;
-        run(Command::new(client).args(["create", "--yes", "--prefix"]).arg(prefix).arg("--file").arg(list.path()))
+        run(Command::new(client)
+            .args(["create", "--yes", "--quiet", "--prefix"])
+            .arg(prefix)
+            .arg("--file")
+            .arg(list.path()))
     }
 
     fn install_directly(&self, prefix: &Path) -> Result<()> {
@@ -142,9 +147,12 @@ impl Package {
 
 /// Returns the file's SHA-256.
 fn download(url: &str, destination: &Path) -> Result<String> {
+    #[allow(deprecated, reason = "ring has no post-quantum key exchange, and these downloads are public")]
+    let ring = Arc::new(rustls::crypto::ring::default_provider());
+    let tls = TlsConfig::builder().unversioned_rustls_crypto_provider(ring).root_certs(RootCerts::PlatformVerifier);
     let mut response = ureq::get(url)
         .config()
-        .tls_config(TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build())
+        .tls_config(tls.build())
         .timeout_connect(Some(Duration::from_secs(30)))
         .timeout_global(Some(Duration::from_secs(30 * 60)))
         .build()

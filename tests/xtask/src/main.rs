@@ -5,12 +5,17 @@ mod conda;
 mod debian;
 mod lint;
 
-use std::{env, ffi::OsString, path::PathBuf, process::Command};
+use std::{
+    env,
+    ffi::OsString,
+    path::PathBuf,
+    process::{Command, ExitCode},
+};
 
 use anyhow::{Context, Result};
 use clap::Parser;
 
-use crate::command::{cargo, run};
+use crate::command::{cargo, hand_over, run};
 
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask", about)]
@@ -34,18 +39,19 @@ enum Task {
     Lint,
 }
 
-fn main() -> Result<()> {
-    match Task::parse() {
+fn main() -> ExitCode {
+    let outcome = match Task::parse() {
         Task::Demo { keep } => demo(keep),
         Task::Test { e2e, filters } => test(e2e, &filters),
         Task::Lint => lint::all(),
-    }
+    };
+    outcome.inspect_err(|error| eprintln!("error: {error:#}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
 }
 
 fn demo(keep: bool) -> Result<()> {
     let path = install_tools()?;
     run(cargo("build").arg("--locked"))?;
-    run(testbed(&path)?.arg("demo").args(keep.then_some("--keep")))
+    hand_over(testbed(&path)?.arg("demo").args(keep.then_some("--keep")))
 }
 
 fn test(only_e2e: bool, filters: &[String]) -> Result<()> {
@@ -59,7 +65,7 @@ fn test(only_e2e: bool, filters: &[String]) -> Result<()> {
         run(cargo("test").args(["--locked", "--package", "xtask", "--"]).args(filters))?;
     }
     // A filter may name a unit test, in which case no end-to-end test has to match.
-    run(testbed(&path)?.arg("test").args((!only_e2e).then_some("--allow-no-match")).args(filters))
+    hand_over(testbed(&path)?.arg("test").args((!only_e2e).then_some("--allow-no-match")).args(filters))
 }
 
 /// Returns a `PATH` on which the pinned tools come first.

@@ -1,7 +1,7 @@
 //! The testbed itself: that its cluster runs pods, and that its faults are real.
 
 use std::{
-    io::{ErrorKind, Read, Write},
+    io::{BufRead, BufReader, ErrorKind, Read, Write},
     net::{TcpListener, TcpStream},
     thread,
     time::Duration,
@@ -13,6 +13,7 @@ use serde_json::json;
 use crate::{
     Testbed,
     cluster::Level,
+    daemons::webhook_configurations,
     ids::{NLB0, NLB3},
     image::Image,
     manifest::{Container, MAIN, Pod},
@@ -32,9 +33,11 @@ pub const SUITE: Suite = Suite {
         a_pod_runs_and_outlives_restarts_of_kubelet_and_the_api_server,
         a_pod_reaches_another_by_the_name_of_its_service,
         the_api_server_reaches_a_webhook_through_its_service,
+        only_fpga_pods_depend_on_the_webhooks,
         an_image_runs_a_dynamically_linked_program,
         a_container_can_tell_which_card_it_has,
         a_pod_is_held_to_exclusive_opens,
+        a_metric_is_summed_over_the_samples_with_the_given_labels,
         the_proxy_takes_turns_and_can_swallow_traffic,
     ],
 };
@@ -94,6 +97,29 @@ fn the_api_server_reaches_a_webhook_through_its_service(bed: &Testbed) -> Result
     bed.kube.delete("validatingwebhookconfiguration/hook")
 }
 
+fn only_fpga_pods_depend_on_the_webhooks(bed: &Testbed) -> Result<()> {
+    let plain = || Container::new(MAIN);
+    let in_init = Pod::new("p").container(plain()).init_container(Container::new("init").limit("nlb0", 1));
+    let requests_only = plain().with("resources", json!({"requests": {"cpu": "1"}}));
+    for configuration in webhook_configurations(net::free_address()?, &bed.cluster.pki.ca)? {
+        let failure = format!("failed calling webhook {}", configuration["webhooks"][0]["name"]);
+        bed.kube.apply(&configuration)?;
+        let names = ["fpga.intel.com/a", "gatefold.dev/a", "cards.gatefold.dev/a"];
+        for pod in names.map(|name| Pod::requesting("p", name)).iter().chain([&in_init]) {
+            eventually("an FPGA pod to be refused", || {
+                let refusal = bed.kube.refusal(pod)?;
+                ensure!(refusal.contains(&failure), "{refusal}");
+                Ok(())
+            })?;
+        }
+        for container in [plain(), requests_only.clone(), plain().limit("not-gatefold.dev/a", 1)] {
+            bed.kube.admit(&Pod::new("p").container(container))?;
+        }
+    }
+    bed.kube.delete("validatingwebhookconfiguration/gatefold")?;
+    bed.kube.delete("mutatingwebhookconfiguration/gatefold")
+}
+
 fn an_image_runs_a_dynamically_linked_program(bed: &Testbed) -> Result<()> {
     let name = "gatefold.test/cat:1";
     let image = Image::new(name, &["/cat", "/note"]).program("/cat", &process::find("cat")?)?;
@@ -139,6 +165,23 @@ fn a_pod_is_held_to_exclusive_opens(bed: &Testbed) -> Result<()> {
     let _exclusive = super::simulator::open_exclusively(&card.port_node(0)?)?;
     let refusal = open().err().map(|error| format!("{error:#}"));
     assert!(refusal.as_ref().is_some_and(|refusal| refusal.contains("busy")), "{refusal:?}");
+    Ok(())
+}
+
+fn a_metric_is_summed_over_the_samples_with_the_given_labels(_: &Testbed) -> Result<()> {
+    let page = "# TYPE loads counter\nloads{card=\"a\",ok=\"y\"} 2\nloads{card=\"b\",ok=\"y\"} 3\nloads_failed 7\n";
+    let listener = TcpListener::bind(net::free_address()?)?;
+    let address = listener.local_addr()?;
+    thread::spawn(move || {
+        for mut stream in listener.incoming().flatten() {
+            BufReader::new(&stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).for_each(drop);
+            let _ = write!(stream, "HTTP/1.0 200 OK\r\n\r\n{page}");
+        }
+    });
+    assert_eq!(net::metric(address, "loads", &[("ok", "y")])?, 5.0);
+    assert_eq!(net::metric(address, "loads", &[("card", "a")])?, 2.0);
+    assert_eq!(net::metric(address, "loads_failed", &[])?, 7.0);
+    assert!(net::metric(address, "loads", &[("card", "c")]).is_err());
     Ok(())
 }
 
