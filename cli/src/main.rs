@@ -1,1 +1,64 @@
-fn main() {}
+//! `kubectl-fpga`, which kubectl runs as `kubectl fpga`.
+
+mod commands;
+mod exit;
+mod manifest;
+mod node;
+mod output;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+const AFTER_HELP: &str = "\
+Examples:
+  kubectl fpga inventory --mode region
+  kubectl fpga translate -f pod.yaml --mappings mappings.yaml
+  kubectl fpga card program dfl-port.0 nlb3.gbs --dry-run
+
+Exit codes:
+  0  Success
+  1  An error, such as a bad file or an unknown card
+  2  Wrong usage
+  3  Refused by admission or by a safeguard; nothing was changed
+  4  A load or a recovery was tried and failed; the card needs attention";
+
+/// Inspect and program FPGA cards, and see what admission does to a workload
+#[derive(Parser)]
+#[command(name = "kubectl-fpga", version, after_help = AFTER_HELP)]
+struct Cli {
+    #[command(subcommand)]
+    command: commands::Command,
+}
+
+fn main() -> ExitCode {
+    match Cli::parse().command.run() {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            output::note("error", format_args!("{error:#}"));
+            exit::code(&error)
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    use super::*;
+
+    #[test]
+    fn every_command_has_examples_and_each_of_them_parses() {
+        let mut commands = vec![Cli::command()];
+        while let Some(command) = commands.pop() {
+            let help = command.get_after_help().map(ToString::to_string).unwrap_or_default();
+            let examples: Vec<_> = help.lines().filter_map(|line| line.split_once("kubectl fpga ")).collect();
+            assert!(command.has_subcommands() || !examples.is_empty(), "{} has no example", command.get_name());
+            for (_, example) in examples {
+                let words = example.split_whitespace().take_while(|word| !matches!(*word, ">" | "|"));
+                assert!(Cli::try_parse_from(["kubectl-fpga"].into_iter().chain(words)).is_ok(), "{example}");
+            }
+            commands.extend(command.get_subcommands().cloned());
+        }
+    }
+}

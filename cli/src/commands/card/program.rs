@@ -1,0 +1,88 @@
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, bail};
+use gatefold_bitstream::Bitstream;
+use gatefold_device::{Entry, LoadError, Outcome};
+use gatefold_model::{card::Card, id::AfuId};
+
+use super::Change;
+use crate::{exit::Failure, node::Bitstreams, output};
+
+/// Load a bitstream into a port
+///
+/// A bitstream for another interface, and a port that a process holds open, are refused even with --force.
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  kubectl fpga card program dfl-port.0 nlb3.gbs
+  kubectl fpga card program 0000:05:00.0 nlb3.gbs --port 1 --dry-run
+  kubectl fpga card program 0000:05:00.0 --afu f7df405cbd7acf7222f144b0b93acd18")]
+pub struct Program {
+    #[command(flatten)]
+    change: Change,
+    /// A GBS or AOCX file
+    #[arg(required_unless_present = "afu")]
+    file: Option<PathBuf>,
+    /// Load the installed file that has this AFU ID or OpenCL hash
+    #[arg(long, value_name = "ID", conflicts_with = "file")]
+    afu: Option<AfuId>,
+    /// The port's number, if the card has several
+    #[arg(short, long)]
+    port: Option<u32>,
+    /// Load even if a pod holds the port, the file is quarantined, or it is already loaded
+    #[arg(long)]
+    force: bool,
+    #[command(flatten)]
+    bitstreams: Bitstreams,
+}
+
+impl Program {
+    pub fn run(self) -> Result<()> {
+        let (host, state) = (self.change.node.host(), &self.change.node.state);
+        let named = self.change.name.find(&host)?;
+        let (card, port, records) = (&named.card, named.port(self.port)?, state.records());
+        let bitstream = self.bitstream(card)?;
+        let digest = bitstream.digest();
+
+        let mut outcome = host.check_load(&records, card, port, &bitstream, self.force)?;
+        if !self.force {
+            state.check_unheld(card, Some(port))?;
+            if let Some(Entry { card, cause }) = state.quarantine().get(digest)? {
+                bail!(Failure::Refused(format!(
+                    "{digest} is quarantined, since its load failed on card {card}: {cause}; --force overrides this"
+                )));
+            }
+        }
+        if let Some(clocks) = bitstream.user_clocks() {
+            output::warn(format_args!("the bitstream asks for user clocks ({clocks}), which are not set"));
+        }
+
+        if !self.change.dry_run {
+            outcome = host.load(&records, card, port, &bitstream, self.force).map_err(|error| self.failed(error))?;
+        }
+        let result = match outcome {
+            Outcome::Loaded => "programmed",
+            Outcome::AlreadyLoaded => "unchanged",
+        };
+        self.change.report(card, Some(port), result)
+    }
+
+    fn bitstream(&self, card: &Card) -> Result<Bitstream> {
+        if let Some(file) = &self.file {
+            return Ok(Bitstream::read(file)?);
+        }
+        let ids = card.interface.zip(self.afu);
+        let (interface, afu) = ids.with_context(|| format!("card {} has no interface ID", card.pci_address))?;
+        Ok(self.bitstreams.store().find(interface, afu)?)
+    }
+
+    /// Quarantines the file as the agent would, so that the agent does not try it on the next card.
+    fn failed(&self, error: LoadError) -> anyhow::Error {
+        let LoadError::Failed { card, digest, cause, .. } = &error else { return error.into() };
+        match self.change.node.state.quarantine().add(*digest, &Entry { card: card.clone(), cause: cause.clone() }) {
+            Ok(()) => output::warn(format_args!("{digest} is now quarantined on this node")),
+            Err(error) => output::warn(error),
+        }
+        Failure::Card(format!("{error}. If the port is disabled, run `kubectl fpga card recover {card}`")).into()
+    }
+}

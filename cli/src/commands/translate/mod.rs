@@ -1,0 +1,70 @@
+mod mappings;
+#[cfg(test)]
+mod tests;
+mod workload;
+
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use gatefold_model::resource::GuardedDomains;
+use serde_json::{Value, json};
+
+use self::{mappings::Mappings, workload::Translator};
+use crate::{manifest::Manifest, output};
+
+/// Print a workload as admission would leave its pods, without a cluster
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  kubectl fpga translate -f pod.yaml --mappings mappings.yaml
+  helm template ./chart | kubectl fpga translate -f - --mappings mappings.yaml -n team-a -o json")]
+pub struct Translate {
+    /// Pods or objects with pod templates, as YAML or JSON; - is standard input
+    #[arg(short, long, value_name = "WORKLOAD")]
+    filename: PathBuf,
+    /// AcceleratorFunctions and FpgaRegions. Those without a namespace count as being in the workload's. Repeatable
+    #[arg(long, value_name = "FILE", required = true)]
+    mappings: Vec<PathBuf>,
+    /// The namespace of objects that name none [default: default]
+    #[arg(short, long)]
+    namespace: Option<String>,
+    /// A further resource domain that the webhook guards, such as amd.com. Repeatable
+    #[arg(long, value_name = "DOMAIN")]
+    guarded_domain: Vec<String>,
+    /// Output format
+    #[arg(short, long, value_name = "FORMAT", default_value = "yaml")]
+    output: Format,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Format {
+    Yaml,
+    Json,
+}
+
+impl Translate {
+    pub fn run(self) -> Result<()> {
+        let from_stdin = self.mappings.iter().chain([&self.filename]).filter(|path| path.as_os_str() == "-");
+        ensure!(from_stdin.count() <= 1, "only one of the files can be standard input");
+        let mut mappings = Mappings::default();
+        self.mappings.iter().try_for_each(|path| mappings.add(&Manifest::read(path)?))?;
+        mappings.warnings.iter().for_each(output::warn);
+
+        let workload = Manifest::read(&self.filename)?;
+        let mut translator = Translator::new(mappings, GuardedDomains(self.guarded_domain), self.namespace);
+        let objects = workload.documents()?.iter().map(|object| translator.object(object)).collect::<Result<_>>()?;
+        translator.warnings.iter().for_each(output::warn);
+        if translator.pods_seen == 0 {
+            output::warn(format_args!("{} holds no pod or pod template", workload.name));
+        }
+        output::write(render(objects, self.output)?)
+    }
+}
+
+fn render(objects: Vec<Value>, format: Format) -> Result<String> {
+    match (format, &objects[..]) {
+        (Format::Yaml, _) => Ok(objects.iter().map(output::yaml).collect::<Result<Vec<_>>>()?.join("---\n")),
+        (Format::Json, [only]) => output::json(only),
+        (Format::Json, _) => output::json(&json!({"apiVersion": "v1", "kind": "List", "items": objects})),
+    }
+}

@@ -1,0 +1,132 @@
+use super::*;
+
+const INTERFACE: &str = "69528db6eb31577a8c3668f9faa081f6";
+const AFU: &str = "f7df405cbd7acf7222f144b0b93acd18";
+const POD: &str = "\
+kind: Pod
+spec:
+  containers:
+  - name: app
+    resources:
+      limits:
+        cpu: 1
+        fpga.intel.com/nlb3: 1
+";
+
+fn mapping(afu: &str) -> String {
+    format!(
+        "kind: AcceleratorFunction\nmetadata: {{name: nlb3}}\nspec:\n  mode: region\n  interfaceId: {INTERFACE}\n  afuId: {afu}\n"
+    )
+}
+
+fn manifest(name: &str, text: &str) -> Result<Manifest> {
+    Manifest::parse(name.into(), text.as_bytes())
+}
+
+fn translate_with(workload: &str, mappings_file: &str) -> Result<Vec<Value>> {
+    let mut mappings = Mappings::default();
+    mappings.add(&manifest("mappings", mappings_file)?)?;
+    let mut translator = Translator::new(mappings, GuardedDomains::default(), None);
+    manifest("workload", workload)?.documents()?.iter().map(|object| translator.object(object)).collect()
+}
+
+fn translate(workload: &str) -> Result<Vec<Value>> {
+    translate_with(workload, &mapping(AFU))
+}
+
+fn pod() -> Value {
+    serde_saphyr::from_str(POD).unwrap()
+}
+
+#[test]
+fn a_pod_gets_its_region_however_the_file_was_written() {
+    let clean = translate(POD).unwrap();
+    let limits = json!({"cpu": 1, format!("fpga.intel.com/region-{INTERFACE}"): "1"});
+    assert_eq!(clean[0]["spec"]["containers"][0]["resources"]["limits"], limits);
+    for workload in [
+        format!("# comment\n---\n---\n{POD}---\n# the end\n"),
+        POD.replace("nlb3: 1", "nlb3: \"1\" # one"),
+        POD.replace("nlb3: 1", "nlb3: 1.0"),
+        POD.replace("  - name: app", "  - <<: {name: app}"),
+        format!("{:#}", pod()).replace("  ", "\t"),
+    ] {
+        assert_eq!(translate(&workload).unwrap(), clean, "{workload}");
+    }
+}
+
+#[test]
+fn an_id_means_the_same_in_capitals_with_hyphens_or_as_bare_digits() {
+    for (written, meant) in [
+        ("F7DF405C-BD7A-CF72-22F1-44B0B93ACD18", AFU),
+        ("00000000000000000000000000000017", "00000000000000000000000000000017"),
+        ("12345678901234567890123456789012", "12345678901234567890123456789012"),
+        ("1234567890123456789012345678e012", "1234567890123456789012345678e012"),
+        ("1234e678901234567890123456789012", "1234e678901234567890123456789012"),
+        ("0b000000000000000000000000000011", "0b000000000000000000000000000011"),
+    ] {
+        let pod = &translate_with(POD, &format!("# é\n{}", mapping(written))).unwrap()[0];
+        assert_eq!(pod["spec"]["containers"][0]["env"][1], json!({"name": "FPGA_AFU_1", "value": meant}));
+    }
+}
+
+#[test]
+fn templates_are_found_in_any_kind_and_other_objects_pass_through() {
+    let objects = |pod: &Value| {
+        let template = json!({"spec": pod["spec"]});
+        json!({"kind": "List", "items": [
+            {"kind": "Deployment", "spec": {"template": template}},
+            {"kind": "CronJob", "spec": {"jobTemplate": {"spec": {"template": template}}}},
+            {"kind": "Training", "spec": {"roles": [{"template": template}, {"template": template}]}},
+            {"kind": "PodList", "items": [template]},
+            {"kind": "Service", "spec": {"ports": [{"port": 80}]}},
+        ]})
+    };
+    assert_eq!(translate(&objects(&pod()).to_string()).unwrap(), [objects(&translate(POD).unwrap()[0])]);
+}
+
+#[test]
+fn an_error_names_the_file_the_line_and_the_cause() {
+    for (workload, start) in [
+        (POD.replace("nlb3", "nlb4"), "workload:8: container \"app\" cannot have fpga.intel.com/nlb4"),
+        (POD.replace("cpu: 1", "cpu: [1]"), "workload:7: spec.containers[0].resources.limits.cpu: invalid type"),
+        (POD.replace("cpu", "fpga.intel.com/nlb3"), "workload:8: duplicate"),
+        (POD.replace("containers", "container"), "workload:2: the pod has no containers"),
+        (format!("{POD}---\nspec: {{}}"), "workload:10: the object has no kind"),
+        ("just words".into(), "workload:1: expected a Kubernetes object"),
+        ("# nothing\n---\n".into(), "workload: the file holds no object"),
+    ] {
+        let error = translate(&workload).unwrap_err().to_string();
+        assert!(error.starts_with(start), "{error}");
+    }
+}
+
+#[test]
+fn a_mapping_serves_its_own_namespace_or_without_one_the_workloads() {
+    let in_team_a = mapping(AFU).replace("name: nlb3", "name: nlb3, namespace: team-a");
+    let pod_in_team_a = format!("metadata: {{namespace: team-a}}\n{POD}");
+    assert!(translate_with(&pod_in_team_a, &in_team_a).is_ok() && translate(&pod_in_team_a).is_ok());
+    assert!(translate_with(POD, &in_team_a).unwrap_err().to_string().contains("in namespace \"default\""));
+}
+
+#[test]
+fn an_invalid_mapping_is_reported_and_takes_no_other_down() {
+    let file = format!("{}---\n{}", mapping(AFU), mapping("xyz").replace("nlb3", "other"));
+    let mut mappings = Mappings::default();
+    mappings.add(&manifest("mappings", &file).unwrap()).unwrap();
+    assert!(mappings.warnings[0].starts_with("mappings:8: AFU ID \"xyz\" must be"), "{:?}", mappings.warnings);
+    assert_eq!(mappings.table("default").unwrap().len(), 1);
+}
+
+#[test]
+fn two_meanings_for_one_name_are_refused() {
+    let error = translate_with(POD, &format!("{}---\n{}", mapping(AFU), mapping(INTERFACE))).unwrap_err();
+    assert_eq!(error.to_string(), "mappings:8: AcceleratorFunction nlb3 differs from the one at mappings:1");
+}
+
+#[test]
+fn values_survive_the_way_through_yaml() {
+    let file = "kind: ConfigMap\nmode: 0644\ndata: ['yes', 'n', '0644', '1e3', '', 'null', '1_0', \"a\\n b\\n\"]";
+    let objects = translate(&format!("{file}\n---\n{POD}")).unwrap();
+    assert_eq!(objects[0]["mode"], 420);
+    assert_eq!(translate(&render(objects.clone(), Format::Yaml).unwrap()).unwrap(), objects);
+}
