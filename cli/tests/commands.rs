@@ -156,3 +156,11 @@ fn a_closed_pipe_is_no_error() {
         assert!(output.status.success() && output.stderr.is_empty(), "{line}: {output:?}");
     }
 }
+
+#[test]
+fn bash_completes_a_nested_command() {
+    let script = r#"source <("$0" completion bash); COMP_WORDS=(kubectl-fpga card pr); COMP_CWORD=2
+        words=($(complete -p kubectl-fpga)); "${words[-2]}" kubectl-fpga pr card; echo "${COMPREPLY[@]}""#;
+    let output = Command::new("bash").args(["-c", script, env!("CARGO_BIN_EXE_kubectl-fpga")]).output().unwrap();
+    assert_eq!(String::from_utf8_lossy(&output.stdout), "program\n", "{output:?}");
+}

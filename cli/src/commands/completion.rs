@@ -1,4 +1,5 @@
 use clap::CommandFactory;
+use clap_complete::Shell;
 
 use crate::{Cli, output};
 
@@ -6,14 +7,22 @@ use crate::{Cli, output};
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  kubectl fpga completion bash > /etc/bash_completion.d/kubectl-fpga")]
 pub struct Completion {
-    shell: clap_complete::Shell,
+    shell: Shell,
 }
 
 impl Completion {
     pub fn run(self) -> anyhow::Result<()> {
-        // The generator panics if a write fails.
-        let mut script = Vec::new();
-        clap_complete::generate(self.shell, &mut Cli::command(), "kubectl-fpga", &mut script);
-        output::write(script)
+        output::write(match self.shell {
+            // The bash generator spells a hyphenated name in two ways, and its script then completes nothing.
+            Shell::Bash => script(Shell::Bash, "kubectl_fpga").replace(" kubectl_fpga\n", " kubectl-fpga\n"),
+            shell => script(shell, "kubectl-fpga"),
+        })
     }
+}
+
+/// Into memory, because the generator panics if a write fails.
+fn script(shell: Shell, name: &str) -> String {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), name, &mut script);
+    String::from_utf8_lossy(&script).into_owned()
 }

@@ -41,11 +41,11 @@ fn pod() -> Value {
 #[test]
 fn a_pod_gets_its_region_however_the_file_was_written() {
     let clean = translate(POD).unwrap();
-    let limits = json!({"cpu": 1, format!("fpga.intel.com/region-{INTERFACE}"): "1"});
+    let limits = json!({"cpu": "1", format!("fpga.intel.com/region-{INTERFACE}"): "1"});
     assert_eq!(clean[0]["spec"]["containers"][0]["resources"]["limits"], limits);
     for workload in [
         format!("# comment\n---\n---\n{POD}---\n# the end\n"),
-        POD.replace("nlb3: 1", "nlb3: \"1\" # one"),
+        POD.replace(": 1", ": \"1\" # one"),
         POD.replace("nlb3: 1", "nlb3: 1.0"),
         POD.replace("  - name: app", "  - <<: {name: app}"),
         format!("{:#}", pod()).replace("  ", "\t"),
@@ -92,6 +92,7 @@ fn an_error_names_the_file_the_line_and_the_cause() {
         (POD.replace("cpu", "fpga.intel.com/nlb3"), "workload:8: duplicate"),
         (POD.replace("containers", "container"), "workload:2: the pod has no containers"),
         (format!("{POD}---\nspec: {{}}"), "workload:10: the object has no kind"),
+        (POD.replace("kind: Pod", "apiVersion: v1\nkind: pod"), "workload:2: kind \"pod\" has no containers"),
         ("just words".into(), "workload:1: expected a Kubernetes object"),
         ("# nothing\n---\n".into(), "workload: the file holds no object"),
     ] {

@@ -5,6 +5,7 @@ use std::collections::{HashMap, hash_map::Entry};
 use anyhow::{Context, Result, bail};
 use gatefold_model::{
     admission::{self, Refusal},
+    excerpt,
     pod::{Place, Pod},
     resource::GuardedDomains,
     table::Table,
@@ -35,6 +36,8 @@ impl Translator {
             value["items"] = items.iter().map(|item| self.object(item)).collect::<Result<_>>()?;
         } else if object.kind == "Pod" {
             self.pod(object, &[], &mut value)?;
+        } else if value["apiVersion"] == "v1" && value.pointer("/spec/containers").is_some() {
+            bail!("{}: kind {:?} has no containers; write Pod", object.place(&["kind"]), excerpt(&object.kind));
         } else {
             self.search(object, &[], &mut value)?;
         }
@@ -76,7 +79,9 @@ impl Translator {
         self.warnings.extend(translation.warning.map(|warning| format!("{}: {warning}", object.place(path))));
 
         let patch: json_patch::Patch = serde_json::from_value(serde_json::to_value(translation.patch)?)?;
-        json_patch::patch(value, &patch).with_context(|| format!("{}: cannot patch the pod", object.place(path)))
+        json_patch::patch(value, &patch).with_context(|| format!("{}: cannot patch the pod", object.place(path)))?;
+        quote_quantities(value);
+        Ok(())
     }
 
     fn namespace_of(&self, object: &Object) -> Result<String> {
@@ -86,6 +91,20 @@ impl Translator {
                 bail!("{}: the object is in namespace {own:?}, and --namespace is {flag:?}", object.place(&path))
             }
             (own, flag) => Ok(own.or(flag).unwrap_or("default").to_owned()),
+        }
+    }
+}
+
+/// The API server stores `1` and `"1"` alike, as a string.
+fn quote_quantities(pod: &mut Value) {
+    for list in ["/spec/containers", "/spec/initContainers"] {
+        for container in pod.pointer_mut(list).and_then(Value::as_array_mut).into_iter().flatten() {
+            for side in ["/resources/limits", "/resources/requests"] {
+                let quantities = container.pointer_mut(side).and_then(Value::as_object_mut).into_iter().flatten();
+                for (_, quantity) in quantities.filter(|(_, quantity)| quantity.is_number()) {
+                    *quantity = quantity.to_string().into();
+                }
+            }
         }
     }
 }
