@@ -1,1 +1,83 @@
-fn main() {}
+//! Gatefold's node agent. It offers the node's cards to kubelet and programs them, with or without a controller.
+
+mod books;
+mod holders;
+mod kubelet;
+mod metrics;
+mod node;
+mod scanner;
+mod settings;
+mod start;
+mod uplink;
+
+use std::{process::ExitCode, sync::Arc, time::Duration};
+
+use anyhow::Result;
+use gatefold_bitstream::Store;
+use gatefold_device::{Host, Records};
+use gatefold_proto::Mirror;
+use gatefold_service::{
+    client::Controller,
+    daemon::{self, Daemon},
+};
+use tokio::time::MissedTickBehavior;
+
+use crate::{
+    books::Books,
+    kubelet::{Plugins, PodResources},
+    node::Node,
+    scanner::Scanner,
+    settings::Settings,
+    start::Starter,
+    uplink::Uplink,
+};
+
+/// Short enough for a fault to reach kubelet within two seconds.
+const SCAN_INTERVAL: Duration = Duration::from_secs(1);
+
+fn main() -> ExitCode {
+    daemon::main(run)
+}
+
+async fn run(settings: Settings, daemon: Daemon) -> Result<()> {
+    let Some(books) = daemon.shutdown.run_until_cancelled(Books::open(&settings.state_dir, &daemon.probes)).await
+    else {
+        return Ok(());
+    };
+    let node =
+        Arc::new(Node::new(settings.mode, books?, Host::new(&settings.host_root), Records::new(&settings.state_dir)));
+    let controller = Controller::new(settings.controller.clone());
+    let uplink = Uplink { controller, node_name: settings.node_name.clone() };
+    let pods = PodResources::new(&settings.pod_resources_socket);
+    let starter = Arc::new(Starter::new(&settings, node.clone(), pods.clone(), uplink.clone(), &daemon.metrics));
+    let plugins = Plugins::new(&settings.device_plugin_dir, node.clone(), starter.clone(), &daemon)?;
+
+    let mirror = Arc::new(Mirror::default());
+    uplink.controller.export(&daemon.metrics);
+    metrics::export(&daemon.metrics, &node, &mirror, Store::new(&settings.bitstream_dir));
+
+    tokio::select! {
+        biased;
+        result = advertise(&node, plugins, &daemon) => result?,
+        () = daemon.shutdown.cancelled() => {}
+        () = holders::follow(&node, &pods, &uplink) => {}
+        () = uplink.sync(&node, &mirror) => {}
+        () = starter.tend_idle_ports() => {}
+    }
+    starter.finish().await;
+    Ok(())
+}
+
+/// Fails only if the very first scan does, which means that the host root is wrong.
+async fn advertise(node: &Arc<Node>, mut plugins: Plugins, daemon: &Daemon) -> Result<()> {
+    let heartbeat = daemon.probes.heartbeat("the scan", Duration::from_secs(120));
+    let mut scanner = Scanner::new(node.clone());
+    let mut ticks = tokio::time::interval(SCAN_INTERVAL);
+    // Never two steps in a rush: kubelet needs the time between them to hear that a name was withdrawn.
+    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    loop {
+        ticks.tick().await;
+        heartbeat.beat();
+        plugins.publish(&node.replan(scanner.scan().await?));
+    }
+}

@@ -16,6 +16,7 @@ use crate::condition::Condition;
     status = "FpgaNodeStatus",
     category = "gatefold"
 )]
+#[kube(derive = "PartialEq")]
 #[kube(doc = "The FPGA cards of the Node with the same name. The controller creates it, and it goes with its Node.")]
 #[kube(
     printcolumn = r#"{"name": "Mode", "type": "string", "jsonPath": ".status.mode"}"#,

@@ -1,0 +1,10 @@
+//! What each of Gatefold's daemons needs: start-up, probes, metrics, servers, TLS, and the link to a controller.
+
+pub mod backoff;
+pub mod client;
+pub mod daemon;
+mod flags;
+pub mod metrics;
+pub mod probes;
+pub mod server;
+pub mod tls;

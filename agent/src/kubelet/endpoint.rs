@@ -1,0 +1,112 @@
+//! Keeps one resource registered with kubelet.
+//!
+//! Kubelet never reopens a stream that has ended, so the end of the stream is the one signal to register again. It
+//! covers a restart of kubelet, and also an older plugin's exit taking this one's registration with it.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
+
+use anyhow::{Context, Result};
+use gatefold_proto::device_plugin::{
+    Device, RegisterRequest, device_plugin_server::DevicePluginServer, registration_client::RegistrationClient,
+};
+use gatefold_service::client::describe;
+use parking_lot::Mutex;
+use prometheus_client::metrics::counter::Counter;
+use tokio::{
+    net::{UnixListener, UnixStream},
+    sync::{Notify, watch},
+    time::{sleep, timeout},
+};
+use tokio_stream::wrappers::UnixListenerStream;
+use tokio_util::sync::CancellationToken;
+use tracing::{info, warn};
+
+use super::service::Service;
+use crate::{node::Node, start::Starter};
+
+pub const SOCKET_PREFIX: &str = "gatefold-";
+/// Short, because a restarted kubelet starts containers unchecked until the plugin is back.
+const RETRY_INTERVAL: Duration = Duration::from_millis(100);
+/// Kubelet takes up to 10 s to dial back.
+const REGISTER_TIMEOUT: Duration = Duration::from_secs(12);
+const STREAM_TIMEOUT: Duration = Duration::from_secs(3);
+
+/// Differs each time, so that no two agents, and no two attempts, ever remove each other's socket.
+pub fn socket_name() -> String {
+    format!("{SOCKET_PREFIX}{:016x}.sock", fastrand::u64(..))
+}
+
+pub struct Endpoint {
+    pub resource: String,
+    pub devices: watch::Sender<Vec<Device>>,
+    /// Why kubelet is not following the devices.
+    pub trouble: Mutex<Option<String>>,
+    pub node: Arc<Node>,
+    pub starter: Arc<Starter>,
+}
+
+/// One registration, on a socket of its own.
+#[derive(Default)]
+pub struct Attempt {
+    pub stream_opened: Notify,
+    pub ended: CancellationToken,
+}
+
+struct Socket(PathBuf);
+
+impl Drop for Socket {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.0);
+    }
+}
+
+impl Endpoint {
+    pub async fn stay_registered(self: Arc<Self>, directory: PathBuf, registrations: Counter) {
+        loop {
+            let cause = match self.register_and_serve(&directory, &registrations).await {
+                Ok(()) => "kubelet closed the stream".to_owned(),
+                Err(error) => describe(&error),
+            };
+            let trouble = Some(format!("{} is not registered: {cause}", self.resource));
+            if std::mem::replace(&mut *self.trouble.lock(), trouble.clone()) != trouble {
+                warn!(resource = self.resource, cause, "not registered with kubelet");
+            }
+            sleep(RETRY_INTERVAL).await;
+        }
+    }
+
+    async fn register_and_serve(self: &Arc<Self>, directory: &Path, registrations: &Counter) -> Result<()> {
+        // A starting kubelet empties the directory before it listens, so it must be up before our socket is made.
+        let kubelet = directory.join("kubelet.sock");
+        UnixStream::connect(&kubelet)
+            .await
+            .with_context(|| format!("cannot reach kubelet at {}", kubelet.display()))?;
+
+        let (name, attempt) = (socket_name(), Arc::new(Attempt::default()));
+        let socket = Socket(directory.join(&name));
+        let listener =
+            UnixListener::bind(&socket.0).with_context(|| format!("cannot listen in {}", directory.display()))?;
+        let _end_on_return = attempt.ended.drop_guard_ref();
+        let service = DevicePluginServer::new(Service { endpoint: self.clone(), attempt: attempt.clone() });
+        let (connections, ended) = (UnixListenerStream::new(listener), attempt.ended.clone().cancelled_owned());
+        tokio::spawn(tonic::transport::Server::builder().serve_with_incoming_shutdown(service, connections, ended));
+
+        let request =
+            RegisterRequest { version: "v1beta1".to_owned(), endpoint: name, resource_name: self.resource.clone() };
+        let mut registration = RegistrationClient::new(super::channel(&kubelet));
+        timeout(REGISTER_TIMEOUT, registration.register(request)).await.context("kubelet did not answer")??;
+        timeout(STREAM_TIMEOUT, attempt.stream_opened.notified())
+            .await
+            .context("kubelet did not ask for the devices")?;
+        info!(resource = self.resource, "registered with kubelet");
+        registrations.inc();
+        *self.trouble.lock() = None;
+        attempt.ended.cancelled().await;
+        Ok(())
+    }
+}

@@ -1,0 +1,147 @@
+//! The node as the agent knows it. One lock covers the ledger and the offers, so a device cannot be handed out and
+//! renamed at the same time.
+
+use std::{collections::HashMap, sync::Arc};
+
+use anyhow::{Context, Result};
+use gatefold_device::{Host, Record, Records};
+use gatefold_model::{
+    card::{Card, Fault},
+    inventory::{self, CardStatus},
+    ledger::Ledger,
+    mode::Mode,
+    offer::{self, Device, Offer},
+};
+use parking_lot::Mutex;
+use tokio::sync::watch;
+use tracing::{info, warn};
+
+use crate::{books::Books, scanner::Scan};
+
+/// The drivers allow a card no more.
+const MAX_PORTS: u32 = 4;
+
+/// A card's address and a port's number.
+pub type PortKey = (String, u32);
+
+pub struct Node {
+    pub host: Host,
+    pub records: Records,
+    /// Ports that could not be reset, and are unhealthy until they can.
+    pub failed_resets: Mutex<HashMap<PortKey, Fault>>,
+    /// `None` before the first scan.
+    pub inventory: watch::Sender<Option<Inventory>>,
+    port_locks: Mutex<HashMap<PortKey, Arc<tokio::sync::Mutex<()>>>>,
+    default_mode: Mode,
+    state: Mutex<State>,
+}
+
+#[derive(Clone, PartialEq)]
+pub struct Inventory {
+    pub mode: Mode,
+    pub cards: Vec<CardStatus>,
+}
+
+struct State {
+    books: Books,
+    cards: Vec<Card>,
+    offers: Vec<Offer>,
+}
+
+impl Node {
+    pub fn new(default_mode: Mode, books: Books, host: Host, records: Records) -> Self {
+        let state = Mutex::new(State { books, cards: Vec::new(), offers: Vec::new() });
+        Self {
+            host,
+            records,
+            failed_resets: Mutex::default(),
+            inventory: Default::default(),
+            port_locks: Mutex::default(),
+            default_mode,
+            state,
+        }
+    }
+
+    pub fn cards(&self) -> Vec<Card> {
+        self.state.lock().cards.clone()
+    }
+
+    pub fn offers(&self) -> Vec<Offer> {
+        self.state.lock().offers.clone()
+    }
+
+    pub fn ledger(&self) -> Ledger {
+        self.state.lock().books.ledger().clone()
+    }
+
+    pub fn amend<T>(&self, change: impl FnOnce(&mut Ledger) -> Result<T>) -> Result<T> {
+        self.state.lock().books.amend(change)
+    }
+
+    /// Takes one step towards what should be advertised, and returns what now is.
+    pub fn replan(&self, scan: Scan) -> Vec<Offer> {
+        let mut state = self.state.lock();
+        let ledger = state.books.ledger();
+        let mode = ledger.mode_override.unwrap_or(self.default_mode);
+        let is_listed = |device: &Device| ledger.allocations.get(&device.id).is_some_and(|held| held.holder.is_some());
+        let offers = offer::step(&state.offers, offer::plan(&scan.to_offer, mode, ledger, is_listed));
+        log_changes(&state.offers, &offers);
+        let inventory = Some(Inventory { mode, cards: inventory::describe(&scan.seen, &offers, ledger) });
+        self.inventory.send_if_modified(|current| std::mem::replace(current, inventory) != *current);
+        (state.cards, state.offers) = (scan.seen, offers.clone());
+        offers
+    }
+
+    /// Records that kubelet is handing these devices to a container.
+    pub fn allocate(&self, resource: &str, ids: &[String]) -> Result<Vec<Device>> {
+        let State { books, offers, .. } = &mut *self.state.lock();
+        let offered = |id: &String| {
+            let offer = offers.iter().find(|offer| offer.device.id == *id && offer.device.resource == resource);
+            offer
+                .map(|offer| offer.device.clone())
+                .with_context(|| format!("device {id} is no longer offered as {resource}"))
+        };
+        let devices = ids.iter().map(offered).collect::<Result<Vec<_>>>()?;
+        devices.iter().try_for_each(|device| self.distrust_images(device))?;
+        books.amend(|ledger| {
+            for device in &devices {
+                ledger.allocate(device.clone());
+            }
+            Ok(())
+        })?;
+        info!(resource, devices = ids.join(","), "allocated");
+        Ok(devices)
+    }
+
+    /// Whoever has the management device can load anything into any port, even one that is not in sight.
+    pub fn distrust_images(&self, device: &Device) -> Result<()> {
+        for port in (0..MAX_PORTS).filter(|_| device.mode == Mode::RegionDevel) {
+            if !matches!(self.records.get(&device.card, port), Ok(Some(Record::Tenant))) {
+                self.records.set(&device.card, port, &Record::Tenant)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Held by whatever resets, loads or verifies a port.
+    pub fn port_lock(&self, card: &str, port: u32) -> Arc<tokio::sync::Mutex<()>> {
+        self.port_locks.lock().entry((card.to_owned(), port)).or_default().clone()
+    }
+
+    /// Whether the agent is at work on one of the card's ports.
+    pub fn is_busy(&self, card: &str) -> bool {
+        self.port_locks.lock().iter().any(|((address, _), lock)| address == card && lock.try_lock().is_err())
+    }
+}
+
+fn log_changes(old: &[Offer], new: &[Offer]) {
+    for Offer { device, .. } in old.iter().filter(|old| !new.iter().any(|new| new.device.is_same_offer(&old.device))) {
+        info!(device = device.id, resource = device.resource, "withdrew a device");
+    }
+    for Offer { device, fault } in new.iter().filter(|offer| !old.contains(offer)) {
+        match fault {
+            Some(fault) => warn!(device = device.id, resource = device.resource, %fault, "a device is unhealthy"),
+            None => info!(device = device.id, resource = device.resource, mode = %device.mode, "offering a device"),
+        }
+    }
+}

@@ -1,0 +1,65 @@
+use std::{path::PathBuf, time::Duration};
+
+use gatefold_model::mode::Mode;
+use gatefold_service::{
+    client::ControllerFlags,
+    daemon::{self, CommonFlags},
+};
+
+/// Offers this node's FPGA cards to kubelet, and programs them before a container starts.
+#[derive(Debug, clap::Parser)]
+#[command(name = "gatefold-agent", version)]
+pub struct Settings {
+    /// af, region or regiondevel. The node annotation fpga.intel.com/device-plugin-mode overrides it
+    #[arg(long, env = "GATEFOLD_MODE", default_value = "af")]
+    pub mode: Mode,
+    #[arg(long, env = "GATEFOLD_NODE_NAME", value_name = "NAME")]
+    pub node_name: String,
+    /// Holds the host's sys and dev
+    #[arg(long, env = "GATEFOLD_HOST_ROOT", value_name = "DIR", default_value = "/")]
+    pub host_root: PathBuf,
+    /// Where allocations and what was loaded are recorded. It must outlast the agent and reboots
+    #[arg(long, env = "GATEFOLD_STATE_DIR", value_name = "DIR", default_value = "/var/lib/gatefold")]
+    pub state_dir: PathBuf,
+    /// Holds kubelet.sock
+    #[arg(
+        long,
+        env = "GATEFOLD_DEVICE_PLUGIN_DIR",
+        value_name = "DIR",
+        default_value = "/var/lib/kubelet/device-plugins"
+    )]
+    pub device_plugin_dir: PathBuf,
+    #[arg(long, env = "GATEFOLD_POD_RESOURCES_SOCKET", value_name = "FILE")]
+    #[arg(default_value = "/var/lib/kubelet/pod-resources/kubelet.sock")]
+    pub pod_resources_socket: PathBuf,
+    /// Holds <interface ID>/<AFU ID or hash>.{gbs,aocx}
+    #[arg(long, env = "GATEFOLD_BITSTREAM_DIR", value_name = "DIR", default_value = "/srv/intel.com/fpga")]
+    pub bitstream_dir: PathBuf,
+    /// What is done to a port before a new holder's first start
+    #[arg(long, env = "GATEFOLD_BETWEEN_TENANTS", value_enum, default_value_t = BetweenTenants::Reset)]
+    pub between_tenants: BetweenTenants,
+    #[command(flatten)]
+    pub controller: ControllerFlags,
+    #[command(flatten)]
+    common: CommonFlags,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum BetweenTenants {
+    /// Only the driver's own reset, on the port's last close. In mode af, the agent then opens no device
+    Driver,
+    /// Check that no process has the port open, clear its errors, and reset it
+    Reset,
+    /// Reset, and in mode region load the bitstream even if it is there already
+    Reload,
+}
+
+impl daemon::Settings for Settings {
+    fn common(&self) -> &CommonFlags {
+        &self.common
+    }
+
+    fn shutdown_deadline(&self) -> Duration {
+        crate::start::FINISH_TIMEOUT + Duration::from_secs(5)
+    }
+}

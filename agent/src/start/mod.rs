@@ -1,0 +1,233 @@
+//! What must be true before a container starts: its devices are its own, and hold what it was granted.
+//!
+//! Kubelet gives up on a call after 30 s and tries again. So the work is a task of its own, which later calls join.
+
+mod loader;
+mod ports;
+mod verify;
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+    time::Duration,
+};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use futures::{
+    FutureExt,
+    future::{BoxFuture, Shared, join_all},
+};
+use gatefold_bitstream::Bitstream;
+use gatefold_model::{
+    assignment,
+    card::Card,
+    ledger::{Allocation, Holder},
+    mapping::Grant,
+    mode::Mode,
+    resource,
+};
+use gatefold_service::{
+    client::describe,
+    metrics::{Counters, Metrics},
+};
+use parking_lot::Mutex;
+use tokio::time::timeout;
+use tokio_util::task::TaskTracker;
+use tracing::warn;
+
+use self::loader::Loader;
+use crate::{
+    kubelet::PodResources,
+    node::Node,
+    settings::{BetweenTenants, Settings},
+    uplink::Uplink,
+};
+
+/// Just inside kubelet's limit, so that the pod's event says why it is waiting.
+const REPLY_TIMEOUT: Duration = Duration::from_secs(28);
+/// How long a shutdown waits for loads.
+pub const FINISH_TIMEOUT: Duration = Duration::from_secs(20);
+
+type Preparation = Shared<BoxFuture<'static, Result<(), String>>>;
+
+pub struct Starter {
+    node: Arc<Node>,
+    pods: PodResources,
+    uplink: Uplink,
+    loader: Loader,
+    between_tenants: BetweenTenants,
+    /// By the serials of their allocations.
+    under_way: Mutex<HashMap<Vec<u64>, Preparation>>,
+    tasks: TaskTracker,
+    outcomes: Counters<1>,
+}
+
+impl Starter {
+    pub fn new(settings: &Settings, node: Arc<Node>, pods: PodResources, uplink: Uplink, metrics: &Metrics) -> Self {
+        Self {
+            loader: Loader::new(settings, node.clone(), metrics),
+            node,
+            pods,
+            uplink,
+            between_tenants: settings.between_tenants,
+            under_way: Mutex::default(),
+            tasks: TaskTracker::new(),
+            outcomes: metrics.add("agent_container_starts", "Kubelet's requests to start a container, by outcome"),
+        }
+    }
+
+    /// The error is for the pod's events.
+    pub async fn prepare(self: &Arc<Self>, resource: &str, ids: &[String]) -> Result<()> {
+        let waited = async { anyhow::Ok(timeout(REPLY_TIMEOUT, self.join(self.allocations(resource, ids)?)).await) };
+        let (outcome, result) = match waited.await {
+            Ok(Ok(Ok(()))) => ("ready", Ok(())),
+            Ok(Ok(Err(cause))) => ("refused", Err(anyhow!(cause))),
+            Ok(Err(_)) => {
+                ("waiting", Err(anyhow!("the FPGA is still being programmed; the container starts when that is done")))
+            }
+            Err(error) => ("refused", Err(error)),
+        };
+        self.outcomes.get_or_create(&[("outcome", outcome)]).inc();
+        result
+    }
+
+    pub async fn finish(&self) {
+        self.tasks.close();
+        if timeout(FINISH_TIMEOUT, self.tasks.wait()).await.is_err() {
+            warn!("exiting during a load, which the next agent will repeat");
+        }
+    }
+
+    /// Sorted by device ID.
+    fn allocations(&self, resource: &str, ids: &[String]) -> Result<Vec<Allocation>> {
+        let mut held = self.node.ledger().allocations;
+        held.retain(|id, allocation| ids.contains(id) && allocation.device.resource == resource);
+        match ids.iter().find(|id| !held.contains_key(*id)) {
+            Some(id) => bail!("the agent has no record of handing out device {id} as {resource}; delete the pod"),
+            None => Ok(held.into_values().collect()),
+        }
+    }
+
+    fn join(self: &Arc<Self>, allocations: Vec<Allocation>) -> Preparation {
+        let serials: Vec<_> = allocations.iter().map(|allocation| allocation.serial).collect();
+        let mut under_way = self.under_way.lock();
+        let preparation = under_way.entry(serials.clone()).or_insert_with(|| {
+            let this = self.clone();
+            let task = self.tasks.spawn(async move {
+                let result = this.run(&allocations).await.map_err(|error| describe(&error));
+                if let Err(cause) = &result {
+                    let devices: Vec<_> = allocations.iter().map(|allocation| &*allocation.device.id).collect();
+                    warn!(devices = devices.join(","), cause, "refused to start a container");
+                }
+                this.under_way.lock().remove(&serials);
+                result
+            });
+            task.map(|joined| joined.map_err(|error| error.to_string()).flatten()).boxed().shared()
+        });
+        preparation.clone()
+    }
+
+    async fn run(&self, allocations: &[Allocation]) -> Result<()> {
+        let _locks = self.lock_ports(allocations).await;
+        // Read again, since an earlier preparation may have changed them while this one waited.
+        let allocations = &self.update(allocations, |_, _| ())?;
+        let cards = self.verified_cards(allocations).await?;
+        let (grants, bitstreams) = self.authorise(allocations, &cards).await?;
+        let allocations = self.update(allocations, |index, allocation| {
+            allocation.authorised = true;
+            allocation.grant = grants.get(index).copied();
+        })?;
+        let ready = allocations.iter().zip(&cards).map(|(allocation, card)| {
+            self.make_ready(allocation, card, allocation.grant.and_then(|grant| bitstreams.get(&grant)))
+        });
+        // Not cut short by the first failure: a load that has begun must be seen through and recorded.
+        join_all(ready).await.into_iter().collect()
+    }
+
+    /// Changes allocations, provided that none has passed to another container. Returns them as they then are.
+    fn update(&self, allocations: &[Allocation], change: impl Fn(usize, &mut Allocation)) -> Result<Vec<Allocation>> {
+        self.node.amend(|ledger| {
+            let update = |(index, Allocation { device, serial, .. }): (usize, &Allocation)| {
+                let current = ledger.current(&device.id, *serial);
+                let current =
+                    current.with_context(|| format!("device {} has passed to another container", device.id))?;
+                change(index, current);
+                Ok(current.clone())
+            };
+            allocations.iter().enumerate().map(update).collect()
+        })
+    }
+
+    /// In mode `region`, one grant for each allocation, and their bitstreams. Nothing has been touched yet.
+    async fn authorise(
+        &self,
+        allocations: &[Allocation],
+        cards: &[Card],
+    ) -> Result<(Vec<Grant>, BTreeMap<Grant, Arc<Bitstream>>)> {
+        let Some(device) = allocations.first().map(|first| &first.device).filter(|device| device.mode != Mode::Af)
+        else {
+            return Ok(Default::default());
+        };
+        if allocations.iter().all(|allocation| allocation.authorised) {
+            let grants: Vec<_> = allocations.iter().filter_map(|allocation| allocation.grant).collect();
+            return Ok((grants.clone(), self.loader.read(&grants).await?));
+        }
+
+        let holder = self.holder(allocations).await?;
+        let mut holding =
+            self.uplink.holding(holder.clone()).await.context("the container's grant is not confirmed")?;
+        if let Some(other) =
+            allocations.iter().map(|held| &held.device).find(|device| Some(device.mode) != holding.mode)
+        {
+            bail!("{holder} was not granted a region in mode {}, in which device {} is offered", other.mode, other.id);
+        }
+        if device.mode == Mode::RegionDevel {
+            return Ok(Default::default());
+        }
+        holding.grants.retain(|grant| resource::region(grant.interface) == device.resource);
+        let bitstreams = self.loader.read(&holding.grants).await?;
+        let ports: Vec<_> = allocations
+            .iter()
+            .zip(cards)
+            .flat_map(|(held, card)| held.device.ports.iter().map(move |port| (card, *port)))
+            .collect();
+        let holds = |&(card, port): &(&Card, u32), grant: &Grant| {
+            bitstreams
+                .get(grant)
+                .is_some_and(|bitstream| gatefold_device::holds(&self.node.records, card, port, bitstream.digest()))
+        };
+        let grants = assignment::assign(&ports, &holding.grants, holds)
+            .with_context(|| format!("{holder} has {} grant(s) for {} port(s)", holding.grants.len(), ports.len()))?;
+        Ok((grants, bitstreams))
+    }
+
+    async fn holder(&self, allocations: &[Allocation]) -> Result<Holder> {
+        let mut listed = self.pods.list().await?;
+        listed.retain(|entry| {
+            allocations.iter().any(|held| held.device.id == entry.id && held.device.resource == entry.resource)
+        });
+        let first =
+            listed.first().context("kubelet names no holder for the region; a plain init container cannot have one")?;
+        ensure!(
+            listed.len() == allocations.len() && listed.iter().all(|entry| entry.holder == first.holder),
+            "kubelet does not name one holder for all of the container's regions"
+        );
+        Ok(first.holder.clone())
+    }
+
+    async fn make_ready(&self, allocation: &Allocation, card: &Card, bitstream: Option<&Arc<Bitstream>>) -> Result<()> {
+        let is_new_holder = !allocation.cleared;
+        self.node.distrust_images(&allocation.device)?;
+        for &port in &allocation.device.ports {
+            if is_new_holder && self.between_tenants != BetweenTenants::Driver {
+                self.reset(card, port).await?;
+            }
+            if let Some(bitstream) = bitstream {
+                self.loader
+                    .load(card, port, bitstream, is_new_holder && self.between_tenants == BetweenTenants::Reload)
+                    .await?;
+            }
+        }
+        self.update(std::slice::from_ref(allocation), |_, allocation| allocation.cleared = true).map(drop)
+    }
+}

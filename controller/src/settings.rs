@@ -1,0 +1,56 @@
+use std::{net::SocketAddr, path::PathBuf};
+
+use gatefold_service::{
+    daemon::{self, CommonFlags},
+    tls::MinVersion,
+};
+
+use crate::certificates::Lifetimes;
+
+/// Streams FPGA mappings to webhooks and agents, and keeps Gatefold's objects up to date.
+#[derive(Debug, clap::Parser)]
+#[command(name = "gatefold-controller", version)]
+pub struct Settings {
+    /// Needed only outside a pod
+    #[arg(long, env = "GATEFOLD_KUBECONFIG", value_name = "FILE")]
+    pub kubeconfig: Option<PathBuf>,
+    /// Where the Lease and the certificates are kept [default: the pod's namespace]
+    #[arg(long, env = "GATEFOLD_NAMESPACE")]
+    pub namespace: Option<String>,
+    /// Where to serve gRPC
+    #[arg(long, env = "GATEFOLD_LISTEN", value_name = "ADDR", default_value = "[::]:8443")]
+    pub listen: SocketAddr,
+    /// Write statuses only while holding the Lease. Needed with more than one replica
+    #[arg(long, env = "GATEFOLD_LEADER_ELECT", value_name = "BOOL", action = clap::ArgAction::Set)]
+    #[arg(num_args = 0..=1, require_equals = true, default_value_t = false, default_missing_value = "true")]
+    pub leader_elect: bool,
+    /// Serve with tls.crt and tls.key from here, and manage no certificates
+    #[arg(long, env = "GATEFOLD_CERT_DIR", value_name = "DIR")]
+    pub cert_dir: Option<PathBuf>,
+    #[arg(long, env = "GATEFOLD_TLS_MIN_VERSION", value_name = "VERSION", default_value = "1.3")]
+    pub tls_min_version: MinVersion,
+    #[command(flatten)]
+    pub lifetimes: Lifetimes,
+    #[command(flatten)]
+    common: CommonFlags,
+}
+
+impl daemon::Settings for Settings {
+    fn common(&self) -> &CommonFlags {
+        &self.common
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::Parser;
+
+    use super::*;
+
+    #[test]
+    fn leader_election_is_spelled_as_in_go() {
+        let elects = |flags: &[&str]| Settings::parse_from([&["controller", "-v=4"], flags].concat()).leader_elect;
+        assert!(elects(&["--leader-elect"]) && elects(&["--leader-elect=true"]));
+        assert!(!elects(&[]) && !elects(&["--leader-elect=false"]));
+    }
+}

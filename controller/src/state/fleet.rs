@@ -1,0 +1,192 @@
+//! The nodes, their stored inventories, and how many devices those add up to.
+
+use std::{
+    collections::{BTreeMap, HashMap, HashSet},
+    ops::Bound,
+    sync::Arc,
+};
+
+use gatefold_crds::{FpgaNode, FpgaNodeStatus};
+use gatefold_model::mode::{MODE_ANNOTATION, MODE_LABEL, Mode, UnknownMode};
+use k8s_openapi::api::core::v1::Node;
+use kube::{ResourceExt, api::PartialObjectMeta, core::DeserializeGuard};
+use parking_lot::Mutex;
+use tokio::sync::watch;
+
+use crate::{
+    feed::Event,
+    reconcile::{Job, Queue},
+};
+
+/// What matters here about a Node.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct NodeFacts {
+    pub uid: String,
+    pub mode_annotation: Option<String>,
+    pub mode_label: Option<String>,
+}
+
+impl NodeFacts {
+    pub fn mode_override(&self) -> Result<Option<Mode>, UnknownMode> {
+        self.mode_annotation.as_deref().filter(|mode| !mode.is_empty()).map(str::parse).transpose()
+    }
+}
+
+pub fn node(node: PartialObjectMeta<Node>) -> (String, NodeFacts) {
+    let facts = NodeFacts {
+        uid: node.uid().unwrap_or_default(),
+        mode_annotation: node.annotations().get(MODE_ANNOTATION).cloned(),
+        mode_label: node.labels().get(MODE_LABEL).cloned(),
+    };
+    (node.name_any(), facts)
+}
+
+/// An `FpgaNode` that cannot be decoded counts as empty, so that its agent's next report repairs it.
+pub fn inventory(object: DeserializeGuard<FpgaNode>) -> (String, Arc<FpgaNode>) {
+    let mut inventory = object.0.unwrap_or_else(|invalid| FpgaNode {
+        metadata: invalid.metadata,
+        spec: Default::default(),
+        status: None,
+    });
+    inventory.metadata.managed_fields = None;
+    (inventory.name_any(), Arc::new(inventory))
+}
+
+/// The two objects that bear one node's name.
+#[derive(Clone, Default, PartialEq)]
+pub struct View {
+    pub node: Option<NodeFacts>,
+    pub inventory: Option<Arc<FpgaNode>>,
+}
+
+impl View {
+    pub fn status(&self) -> Option<&FpgaNodeStatus> {
+        self.inventory.as_ref()?.status.as_ref()
+    }
+
+    fn counts(&self) -> HashMap<(String, Mode), DeviceCount> {
+        let mut counts = HashMap::<_, DeviceCount>::new();
+        for device in self.status().iter().flat_map(|status| &status.cards).flat_map(|card| &card.devices) {
+            let count = counts.entry((device.resource.clone(), device.mode)).or_default();
+            count.total += 1;
+            count.healthy += u32::from(device.health.healthy);
+        }
+        counts
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct DeviceCount {
+    pub total: u32,
+    pub healthy: u32,
+}
+
+pub struct Fleet {
+    /// An entry lasts while either object exists or an agent is waiting for one.
+    views: Mutex<BTreeMap<String, watch::Sender<View>>>,
+    counts: Mutex<HashMap<(String, Mode), DeviceCount>>,
+    queue: Arc<Queue>,
+}
+
+/// One agent's window on its node.
+pub struct Subscription {
+    pub view: watch::Receiver<View>,
+    fleet: Arc<Fleet>,
+    name: String,
+}
+
+impl Drop for Subscription {
+    fn drop(&mut self) {
+        let mut views = self.fleet.views.lock();
+        if views.get(&self.name).is_some_and(|view| view.receiver_count() == 1 && *view.borrow() == View::default()) {
+            views.remove(&self.name);
+        }
+    }
+}
+
+impl Fleet {
+    pub fn new(queue: Arc<Queue>) -> Self {
+        Self { views: Mutex::default(), counts: Mutex::default(), queue }
+    }
+
+    pub fn subscribe(self: &Arc<Self>, name: &str) -> Subscription {
+        let view = self.views.lock().entry(name.to_owned()).or_default().subscribe();
+        Subscription { view, fleet: self.clone(), name: name.to_owned() }
+    }
+
+    pub fn view(&self, name: &str) -> View {
+        self.views.lock().get(name).map(|view| view.borrow().clone()).unwrap_or_default()
+    }
+
+    pub fn names(&self) -> Vec<String> {
+        self.views.lock().keys().cloned().collect()
+    }
+
+    /// Up to `limit` inventories whose names sort after `name`.
+    pub fn inventories_after(&self, name: &str, limit: usize) -> Vec<Arc<FpgaNode>> {
+        let views = self.views.lock();
+        let later = views.range::<str, _>((Bound::Excluded(name), Bound::Unbounded));
+        later.filter_map(|(_, view)| view.borrow().inventory.clone()).take(limit).collect()
+    }
+
+    pub fn devices(&self, resource: String, mode: Mode) -> DeviceCount {
+        self.counts.lock().get(&(resource, mode)).copied().unwrap_or_default()
+    }
+
+    pub fn update_nodes(&self, event: Event<(String, NodeFacts)>) {
+        self.update(event, |view| &mut view.node);
+    }
+
+    pub fn update_inventories(&self, event: Event<(String, Arc<FpgaNode>)>) {
+        self.update(event, |view| &mut view.inventory);
+    }
+
+    fn update<T>(&self, event: Event<(String, T)>, part: fn(&mut View) -> &mut Option<T>) {
+        match event {
+            Event::Changed((name, value)) => self.set(name, part, Some(value)),
+            Event::Deleted((name, _)) => self.set(name, part, None),
+            Event::Listed(items) => {
+                let listed: HashSet<_> = items.iter().map(|(name, _)| name).collect();
+                self.names()
+                    .into_iter()
+                    .filter(|name| !listed.contains(name))
+                    .for_each(|name| self.set(name, part, None));
+                items.into_iter().for_each(|(name, value)| self.set(name, part, Some(value)));
+            }
+        }
+    }
+
+    fn set<T>(&self, name: String, part: fn(&mut View) -> &mut Option<T>, value: Option<T>) {
+        let mut views = self.views.lock();
+        let sender = views.entry(name.clone()).or_default();
+        let old = sender.borrow().clone();
+        let mut new = old.clone();
+        *part(&mut new) = value;
+        if new != old {
+            self.recount(&old, &new);
+            sender.send_replace(new);
+            self.queue.extend([Job::Node(name.clone())]);
+        }
+        if sender.is_closed() && *sender.borrow() == View::default() {
+            views.remove(&name);
+        }
+    }
+
+    fn recount(&self, old: &View, new: &View) {
+        let (old, new) = (old.counts(), new.counts());
+        let mut counts = self.counts.lock();
+        for key in old.keys().chain(new.keys()).collect::<HashSet<_>>() {
+            let [before, after] = [&old, &new].map(|counts| counts.get(key).copied().unwrap_or_default());
+            if before == after {
+                continue;
+            }
+            let count = counts.entry(key.clone()).or_default();
+            count.total = count.total + after.total - before.total;
+            count.healthy = count.healthy + after.healthy - before.healthy;
+            if count.total == 0 {
+                counts.remove(key);
+            }
+            self.queue.extend([Job::DevicesChanged(key.0.clone(), key.1)]);
+        }
+    }
+}

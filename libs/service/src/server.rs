@@ -1,0 +1,262 @@
+//! The accept loop behind the webhook, the gRPC services and the probes: HTTP/1.1 and HTTP/2, within limits.
+
+use std::{
+    collections::HashMap,
+    convert::Infallible,
+    error::Error,
+    io,
+    net::{Ipv4Addr, SocketAddr},
+    pin::pin,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use anyhow::{Context, Result};
+use http::{Request, Response};
+use hyper::body::{Body, Incoming};
+use hyper_util::{
+    rt::{TokioExecutor, TokioIo, TokioTimer},
+    server::conn::auto,
+};
+use parking_lot::Mutex;
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    net::{TcpListener, TcpSocket},
+    time::{sleep, timeout},
+};
+use tokio_rustls::TlsAcceptor;
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
+use tower::{Service, ServiceExt};
+use tracing::{debug, warn};
+
+/// A silent peer is noticed after the sum of these.
+pub const PING_INTERVAL: Duration = Duration::from_secs(10);
+pub const PING_TIMEOUT: Duration = Duration::from_secs(10);
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+/// Longer than the 90 s after which the API server closes an idle connection, so that it never races with our close.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
+/// How long requests in flight may take once the server has been told to stop.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(4);
+const BACKLOG: u32 = 4096;
+
+type BoxError = Box<dyn Error + Send + Sync>;
+
+pub struct Server {
+    listener: TcpListener,
+    tls: Option<TlsAcceptor>,
+    max_connections: usize,
+}
+
+impl Server {
+    /// `[::]` also takes IPv4, and falls back to it on a host without IPv6.
+    pub async fn bind(address: SocketAddr, tls: Option<TlsAcceptor>, max_connections: usize) -> Result<Self> {
+        let listener = match listen(address) {
+            Err(error)
+                if address.is_ipv6() && address.ip().is_unspecified() && error.kind() != io::ErrorKind::AddrInUse =>
+            {
+                listen((Ipv4Addr::UNSPECIFIED, address.port()).into())
+            }
+            result => result,
+        };
+        Ok(Self { listener: listener.with_context(|| format!("cannot listen on {address}"))?, tls, max_connections })
+    }
+
+    pub fn address(&self) -> io::Result<SocketAddr> {
+        self.listener.local_addr()
+    }
+
+    /// Serves until `stop` is cancelled, and then lets requests in flight finish.
+    pub async fn serve<S, B>(self, service: S, stop: CancellationToken)
+    where
+        S: Service<Request<Incoming>, Response = Response<B>, Error = Infallible, Future: Send>
+            + Clone
+            + Send
+            + Sync
+            + 'static,
+        B: Body<Data: Send, Error: Into<BoxError>> + Send + 'static,
+    {
+        let (tasks, census) = (TaskTracker::new(), Arc::new(Census::default()));
+        while let Some(accepted) = stop.run_until_cancelled(self.listener.accept()).await {
+            let (socket, peer) = match accepted {
+                Ok(accepted) => accepted,
+                Err(error) => {
+                    // Most likely out of descriptors.
+                    warn!(%error, "cannot accept a connection");
+                    census.evict_one();
+                    sleep(Duration::from_millis(10)).await;
+                    continue;
+                }
+            };
+            let seat = census.admit(self.max_connections);
+            let (tls, service, stop) = (self.tls.clone(), service.clone(), stop.clone());
+            tasks.spawn(async move {
+                let session = async {
+                    socket.set_nodelay(true)?;
+                    match tls {
+                        Some(tls) => {
+                            converse(timeout(HANDSHAKE_TIMEOUT, tls.accept(socket)).await??, service, &seat, stop).await
+                        }
+                        None => converse(socket, service, &seat, stop).await,
+                    }
+                };
+                if let Some(Err(error)) = seat.usage.evicted.run_until_cancelled(session).await {
+                    debug!(%peer, %error, "a connection failed");
+                }
+            });
+        }
+        drop(self.listener);
+        tasks.close();
+        if timeout(DRAIN_TIMEOUT, tasks.wait()).await.is_err() {
+            debug!(connections = tasks.len(), "closing connections that did not finish");
+        }
+    }
+}
+
+fn listen(address: SocketAddr) -> io::Result<TcpListener> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    socket.set_reuseaddr(true)?;
+    socket.bind(address)?;
+    socket.listen(BACKLOG)
+}
+
+async fn converse<S, B>(
+    io: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    service: S,
+    seat: &Seat,
+    stop: CancellationToken,
+) -> Result<(), BoxError>
+where
+    S: Service<Request<Incoming>, Response = Response<B>, Error = Infallible, Future: Send> + Clone + Send + 'static,
+    B: Body<Data: Send, Error: Into<BoxError>> + Send + 'static,
+{
+    let mut builder = auto::Builder::new(TokioExecutor::new());
+    builder.http1().timer(TokioTimer::new()).header_read_timeout(IDLE_TIMEOUT);
+    builder.http2().timer(TokioTimer::new()).keep_alive_interval(PING_INTERVAL).keep_alive_timeout(PING_TIMEOUT);
+    let (census, usage) = (seat.census.clone(), seat.usage.clone());
+    let service = hyper::service::service_fn(move |request| {
+        usage.last_request.store(census.tick(), Relaxed);
+        service.clone().oneshot(request)
+    });
+    let mut connection = pin!(builder.serve_connection(TokioIo::new(io), service));
+    match stop.run_until_cancelled(connection.as_mut()).await {
+        Some(result) => result,
+        None => {
+            connection.as_mut().graceful_shutdown();
+            connection.await
+        }
+    }
+}
+
+/// The open connections. At the limit, a new one displaces the least used, so idle and slow ones starve nobody.
+#[derive(Default)]
+struct Census {
+    clock: AtomicU64,
+    /// By the time of arrival.
+    connections: Mutex<HashMap<u64, Arc<Usage>>>,
+}
+
+#[derive(Default)]
+struct Usage {
+    /// Zero until the first request.
+    last_request: AtomicU64,
+    evicted: CancellationToken,
+}
+
+struct Seat {
+    census: Arc<Census>,
+    arrival: u64,
+    usage: Arc<Usage>,
+}
+
+impl Census {
+    fn tick(&self) -> u64 {
+        self.clock.fetch_add(1, Relaxed) + 1
+    }
+
+    fn admit(self: &Arc<Self>, limit: usize) -> Seat {
+        if self.connections.lock().len() >= limit {
+            self.evict_one();
+        }
+        let seat = Seat { census: self.clone(), arrival: self.tick(), usage: Arc::default() };
+        self.connections.lock().insert(seat.arrival, seat.usage.clone());
+        seat
+    }
+
+    /// Takes the oldest connection that has never made a request, or else the one longest without one. The latest
+    /// arrivals are spared, as they may be in mid-handshake.
+    fn evict_one(&self) {
+        let mut connections = self.connections.lock();
+        let mut unused: Vec<_> =
+            connections.iter().filter(|(_, usage)| usage.last_request.load(Relaxed) == 0).collect();
+        if unused.len() <= connections.len() / 10 {
+            unused.clear();
+        }
+        let idlest =
+            || connections.iter().min_by_key(|(arrival, usage)| usage.last_request.load(Relaxed).max(**arrival));
+        let victim =
+            unused.into_iter().min_by_key(|(arrival, _)| **arrival).or_else(idlest).map(|(arrival, _)| *arrival);
+        if let Some(usage) = victim.and_then(|arrival| connections.remove(&arrival)) {
+            usage.evicted.cancel();
+        }
+    }
+}
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        self.census.connections.lock().remove(&self.arrival);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use http_body_util::Full;
+    use tokio::{
+        io::{AsyncReadExt, AsyncWriteExt},
+        net::TcpStream,
+        task::JoinHandle,
+    };
+
+    use super::*;
+
+    async fn start(max_connections: usize, stop: CancellationToken) -> (SocketAddr, JoinHandle<()>) {
+        let server = Server::bind((Ipv4Addr::LOCALHOST, 0).into(), None, max_connections).await.unwrap();
+        let service = tower::service_fn(|_| async { Ok(Response::new(Full::new(&b"ok"[..]))) });
+        (server.address().unwrap(), tokio::spawn(server.serve(service, stop)))
+    }
+
+    async fn is_served(stream: &mut TcpStream) -> bool {
+        let mut reply = [0; 256];
+        stream.write_all(b"GET / HTTP/1.1\r\nhost: x\r\n\r\n").await.is_ok()
+            && stream.read(&mut reply).await.is_ok()
+            && reply.starts_with(b"HTTP/1.1 200")
+    }
+
+    #[tokio::test]
+    async fn a_flood_of_silent_connections_displaces_only_itself() {
+        let (address, _server) = start(4, CancellationToken::new()).await;
+        let mut regular = TcpStream::connect(address).await.unwrap();
+        assert!(is_served(&mut regular).await);
+        let mut flood = Vec::new();
+        for _ in 0..20 {
+            flood.push(TcpStream::connect(address).await.unwrap());
+        }
+        assert!(is_served(&mut TcpStream::connect(address).await.unwrap()).await);
+        assert!(is_served(&mut regular).await);
+        assert!(!is_served(&mut flood[0]).await);
+    }
+
+    #[tokio::test]
+    async fn a_half_sent_request_does_not_hold_the_server_open() {
+        let stop = CancellationToken::new();
+        let (address, server) = start(4, stop.clone()).await;
+        let mut stalled = TcpStream::connect(address).await.unwrap();
+        stalled.write_all(b"GET / HTTP/1.1\r\nho").await.unwrap();
+        assert!(is_served(&mut TcpStream::connect(address).await.unwrap()).await);
+        tokio::time::pause();
+        stop.cancel();
+        assert!(timeout(DRAIN_TIMEOUT * 2, server).await.is_ok());
+    }
+}

@@ -1,0 +1,119 @@
+//! The webhook's HTTP face.
+
+use std::{
+    convert::Infallible,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use bytes::Bytes;
+use gatefold_model::admission::Translation;
+use gatefold_service::{daemon::Daemon, metrics::Counters, probes::response};
+use http::{HeaderValue, Method, Request, Response, StatusCode, Version, header::CONNECTION};
+use http_body_util::{BodyExt, Full, LengthLimitError, Limited};
+use hyper::body::{Body, Incoming};
+use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
+use tokio_util::sync::CancellationToken;
+use tracing::debug;
+
+use crate::{
+    admitter::{Admitter, Stage},
+    review::{self, Question},
+};
+
+/// The API server takes objects of up to 3 MiB, and a review may hold two.
+const MAX_BODY: usize = 8 << 20;
+const BODY_TIMEOUT: Duration = Duration::from_secs(10);
+
+pub struct Routes {
+    admitter: Admitter,
+    shutdown: CancellationToken,
+    reviews: Counters<2>,
+    durations: Histogram,
+}
+
+struct Rejection(StatusCode, String);
+
+impl Routes {
+    pub fn new(admitter: Admitter, daemon: &Daemon) -> Self {
+        Self {
+            admitter,
+            shutdown: daemon.shutdown.clone(),
+            reviews: daemon.metrics.add("webhook_reviews", "Admission reviews, by path and outcome"),
+            durations: daemon.metrics.histogram(
+                "webhook_review_duration_seconds",
+                "The time from a review's headers to its answer",
+                exponential_buckets(0.000_05, 4.0, 9),
+            ),
+        }
+    }
+
+    pub async fn answer(self: Arc<Self>, request: Request<Incoming>) -> Result<Response<Full<Bytes>>, Infallible> {
+        let (started, version) = (Instant::now(), request.version());
+        let (path, stage) = match request.uri().path() {
+            "/pods" => ("/pods", Stage::Mutate),
+            "/validate-pods" => ("/validate-pods", Stage::Validate),
+            _ => return Ok(Rejection(StatusCode::NOT_FOUND, "try /pods or /validate-pods".to_owned()).into()),
+        };
+        let (outcome, mut response) = match self.review(stage, request).await {
+            Ok((outcome, body)) => (outcome, response(StatusCode::OK, "application/json", body)),
+            Err(rejection) => ("error", rejection.into()),
+        };
+        self.reviews.get_or_create(&[("path", path), ("outcome", outcome)]).inc();
+        self.durations.observe(started.elapsed().as_secs_f64());
+        if version == Version::HTTP_11 && self.shutdown.is_cancelled() {
+            // Empties the API server's pool while we still answer, so that no review meets a closing connection.
+            response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+        }
+        Ok(response)
+    }
+
+    async fn review(&self, stage: Stage, request: Request<Incoming>) -> Result<(&'static str, Vec<u8>), Rejection> {
+        if request.method() != Method::POST {
+            return Err(Rejection(StatusCode::METHOD_NOT_ALLOWED, "POST an AdmissionReview".to_owned()));
+        }
+        let body = read(request.into_body()).await?;
+        let question = Question::parse(&body)
+            .map_err(|cause| Rejection(StatusCode::BAD_REQUEST, format!("malformed AdmissionReview: {cause}")))?;
+        let verdict = match &question.new_pod {
+            Some(pod) => self.admitter.judge(stage, &question.namespace, pod).await.ok_or_else(|| {
+                Rejection(StatusCode::SERVICE_UNAVAILABLE, "no mapping table has been received yet".to_owned())
+            })?,
+            None => Ok(Translation::default()),
+        };
+        let outcome = match &verdict {
+            Ok(translation) if translation.patch.is_empty() => "allowed",
+            Ok(_) => "translated",
+            Err(message) => {
+                debug!("refused a pod: {message}");
+                "refused"
+            }
+        };
+        let body = review::reply(&question.uid, &verdict);
+        Ok((outcome, body.map_err(|error| Rejection(StatusCode::INTERNAL_SERVER_ERROR, error.to_string()))?))
+    }
+}
+
+async fn read(body: Incoming) -> Result<Bytes, Rejection> {
+    let too_large =
+        || Rejection(StatusCode::PAYLOAD_TOO_LARGE, format!("a review may be at most {} MiB", MAX_BODY >> 20));
+    if body.size_hint().lower() > MAX_BODY as u64 {
+        // Closing with the body unread would reset the connection, and the sender might never see the answer.
+        let mut body = Limited::new(body, 2 * MAX_BODY);
+        let _ = tokio::time::timeout(BODY_TIMEOUT, async { while let Some(Ok(_)) = body.frame().await {} }).await;
+        return Err(too_large());
+    }
+    match tokio::time::timeout(BODY_TIMEOUT, Limited::new(body, MAX_BODY).collect()).await {
+        Ok(Ok(body)) => Ok(body.to_bytes()),
+        Ok(Err(error)) if error.is::<LengthLimitError>() => Err(too_large()),
+        Ok(Err(error)) => Err(Rejection(StatusCode::BAD_REQUEST, format!("cannot read the review: {error}"))),
+        Err(_) => Err(Rejection(StatusCode::REQUEST_TIMEOUT, format!("a review must arrive within {BODY_TIMEOUT:?}"))),
+    }
+}
+
+impl From<Rejection> for Response<Full<Bytes>> {
+    fn from(Rejection(status, message): Rejection) -> Self {
+        debug!(%status, "rejected a request: {message}");
+        response(status, "text/plain; charset=utf-8", message + "\n")
+    }
+}

@@ -1,0 +1,49 @@
+use std::{net::IpAddr, path::PathBuf, time::Duration};
+
+use gatefold_model::resource;
+use gatefold_service::{
+    client::ControllerFlags,
+    daemon::{self, CommonFlags},
+    tls::MinVersion,
+};
+
+/// Translates the FPGA functions that pods ask for, and refuses those that their namespace may not use.
+#[derive(Debug, clap::Parser)]
+#[command(name = "gatefold-webhook", version)]
+pub struct Settings {
+    #[arg(long, env = "GATEFOLD_BIND_ADDRESS", value_name = "IP", default_value = "::")]
+    pub bind_address: IpAddr,
+    #[arg(long, env = "GATEFOLD_PORT", default_value_t = 9443)]
+    pub port: u16,
+    /// Holds tls.crt and tls.key, which are reloaded when they change
+    #[arg(long, env = "GATEFOLD_CERT_DIR", value_name = "DIR", default_value = "/etc/gatefold/tls")]
+    pub cert_dir: PathBuf,
+    #[arg(long, env = "GATEFOLD_TLS_MIN_VERSION", value_name = "VERSION", default_value = "1.3")]
+    pub tls_min_version: MinVersion,
+    /// A further domain, such as amd.com, whose resources a pod may use only where a mapping resolves to them
+    #[arg(long = "guarded-domain", env = "GATEFOLD_GUARDED_DOMAIN", value_name = "DOMAIN")]
+    #[arg(value_delimiter = ',', value_parser = domain)]
+    pub guarded_domains: Vec<String>,
+    /// How long to go on serving after SIGTERM
+    #[arg(long, env = "GATEFOLD_SHUTDOWN_DELAY", value_name = "DURATION", default_value = "5s")]
+    #[arg(value_parser = humantime::parse_duration)]
+    pub shutdown_delay: Duration,
+    #[command(flatten)]
+    pub controller: ControllerFlags,
+    #[command(flatten)]
+    common: CommonFlags,
+}
+
+fn domain(text: &str) -> Result<String, &'static str> {
+    resource::is_domain(text).then(|| text.to_owned()).ok_or("expected a lowercase DNS name, without a slash")
+}
+
+impl daemon::Settings for Settings {
+    fn common(&self) -> &CommonFlags {
+        &self.common
+    }
+
+    fn shutdown_deadline(&self) -> Duration {
+        self.shutdown_delay.saturating_add(Duration::from_secs(5))
+    }
+}
