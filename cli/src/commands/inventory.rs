@@ -1,3 +1,4 @@
+use gatefold_device::Record;
 use gatefold_model::{
     inventory::{self, CardStatus},
     mode::Mode,
@@ -35,7 +36,11 @@ impl Inventory {
         for card in &mut cards {
             for port in &mut card.ports {
                 let record = records.get(&card.pci_address, port.number).inspect_err(|error| output::warn(error));
-                port.tenant_image = matches!(record, Ok(Some(gatefold_device::Record::Tenant)));
+                port.tenant_image = match record {
+                    Ok(None | Some(Record::Loaded { .. })) => false,
+                    Ok(Some(Record::Loading)) => !card.loading,
+                    Ok(Some(Record::Tenant)) | Err(_) => true,
+                };
             }
         }
         self.output.print(&Report { cards: inventory::preview(&cards, self.mode) }, |report| {

@@ -41,7 +41,7 @@ impl Manifest {
     pub fn parse(name: String, bytes: &[u8]) -> Result<Self> {
         let text = text::decode(bytes).context(name.clone())?;
         let documents = tree::parse(&text).map_err(|error| match error.location() {
-            Some(location) => anyhow!("{name}:{}: {error}", location.line()),
+            Some(location) => anyhow!("{name}:{}: {error}{}", location.line(), text::hint(&text, location.line())),
             None => anyhow!("{name}: {error}"),
         })?;
         ensure!(!documents.is_empty(), "{name}: the file holds no object");

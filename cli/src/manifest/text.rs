@@ -21,6 +21,12 @@ pub fn decode(bytes: &[u8]) -> Result<String> {
     Ok(text.trim_start_matches('\u{feff}').to_owned())
 }
 
+/// Points out a no-break space at or before a syntax error. Text from a web page has them, and they look like spaces.
+pub fn hint(text: &str, error_line: u64) -> String {
+    let found = (1..=error_line).zip(text.lines()).filter(|(_, line)| line.contains('\u{a0}')).last();
+    found.map(|(line, _)| format!("; line {line} has a no-break space, which YAML takes as text")).unwrap_or_default()
+}
+
 fn utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Result<String> {
     let (pairs, rest) = bytes.as_chunks();
     ensure!(rest.is_empty(), "it is UTF-16 and ends in the middle of a character");

@@ -131,3 +131,9 @@ fn values_survive_the_way_through_yaml() {
     assert_eq!(objects[0]["mode"], 420);
     assert_eq!(translate(&render(objects.clone(), Format::Yaml).unwrap()).unwrap(), objects);
 }
+
+#[test]
+fn a_no_break_space_is_pointed_out() {
+    let error = translate(&POD.replace("kind: ", "kind:\u{a0}")).unwrap_err().to_string();
+    assert!(error.contains("line 1 has a no-break space"), "{error}");
+}
