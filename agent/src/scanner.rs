@@ -3,7 +3,6 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use anyhow::Result;
-use gatefold_device::Record;
 use gatefold_model::card::{Card, Fault, Reason};
 use tokio::{
     task::{JoinHandle, spawn_blocking},
@@ -108,12 +107,8 @@ pub fn read(node: &Node, address: &str) -> Option<Card> {
         std::thread::sleep(RESET_TIME);
         card = node.host.card(address)?;
     }
+    node.records.mark_tenant_images(&mut card);
     for port in &mut card.ports {
-        port.tenant_image = match node.records.get(address, port.number) {
-            Ok(None | Some(Record::Loaded { .. })) => false,
-            Ok(Some(Record::Loading)) => !card.loading,
-            Ok(Some(Record::Tenant)) | Err(_) => true,
-        };
         if port.fault.is_none() {
             port.fault = node.failed_resets.lock().get(&(address.to_owned(), port.number)).cloned();
         }

@@ -12,7 +12,7 @@ use std::{
 
 use anyhow::{Result, bail, ensure};
 use gatefold_bitstream::{Bitstream, Store};
-use gatefold_device::{Entry, LoadError, Outcome, Quarantine};
+use gatefold_device::{Entry, LoadError, LoadOptions, Outcome, Quarantine};
 use gatefold_model::{card::Card, id::Digest, mapping::Grant};
 use gatefold_service::metrics::{Counters, Metrics};
 use parking_lot::Mutex;
@@ -88,7 +88,8 @@ impl Loader {
 
         let started = Instant::now();
         let (node, target, image) = (self.node.clone(), card.clone(), bitstream.clone());
-        let result = spawn_blocking(move || node.host.load(&node.records, &target, port, &image, force)).await?;
+        let options = LoadOptions { force_reload: force, from_tenant: false };
+        let result = spawn_blocking(move || node.host.load(&node.records, &target, port, &image, options)).await?;
         match (&result, on_trial) {
             (Ok(Outcome::AlreadyLoaded), _) => drop(count("skipped")),
             (Err(LoadError::Untouched(_)), _) => drop(count("refused")),

@@ -1,4 +1,3 @@
-use gatefold_device::Record;
 use gatefold_model::{
     inventory::{self, CardStatus},
     mode::Mode,
@@ -34,14 +33,7 @@ impl Inventory {
     pub fn run(self) -> anyhow::Result<()> {
         let (mut cards, records) = (self.node.host().cards()?, self.node.state.records());
         for card in &mut cards {
-            for port in &mut card.ports {
-                let record = records.get(&card.pci_address, port.number).inspect_err(|error| output::warn(error));
-                port.tenant_image = match record {
-                    Ok(None | Some(Record::Loaded { .. })) => false,
-                    Ok(Some(Record::Loading)) => !card.loading,
-                    Ok(Some(Record::Tenant)) | Err(_) => true,
-                };
-            }
+            records.mark_tenant_images(card).iter().for_each(output::warn);
         }
         self.output.print(&Report { cards: inventory::preview(&cards, self.mode) }, |report| {
             output::table(["CARD", "DRIVER", "NUMA", "DEVICES", "RESOURCES", "HEALTH"], report.cards.iter().map(row))

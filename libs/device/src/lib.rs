@@ -21,7 +21,7 @@ mod sysfs;
 pub use error::{Error, LoadError};
 pub use family::{PortInfo, Region};
 pub use host::Host;
-pub use load::{Outcome, holds};
+pub use load::{LoadOptions, Outcome, holds};
 pub use state::{
     file::write_atomically,
     quarantine::{Entry, Quarantine},

@@ -21,10 +21,19 @@ pub enum Outcome {
     AlreadyLoaded,
 }
 
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct LoadOptions {
+    /// Load even if the port [`holds`] the file.
+    pub force_reload: bool,
+    /// Kept in the port's [`Record`].
+    pub from_tenant: bool,
+}
+
 /// Whether this very file was loaded into the port since the host booted, and the port as scanned in `card` still
 /// shows its function. A record that cannot be read proves nothing. Opens no device.
 pub fn holds(records: &Records, card: &Card, port: u32, digest: Digest) -> bool {
-    let Ok(Some(Record::Loaded { digest: loaded, afu, boot_id: boot })) = records.get(&card.pci_address, port) else {
+    let Ok(Some(Record::Loaded { digest: loaded, afu, boot_id: boot, .. })) = records.get(&card.pci_address, port)
+    else {
         return false;
     };
     loaded == digest
@@ -59,7 +68,7 @@ impl Host {
         card: &Card,
         port: u32,
         bitstream: &Bitstream,
-        force_reload: bool,
+        LoadOptions { force_reload, from_tenant }: LoadOptions,
     ) -> Result<Outcome, LoadError> {
         let card = &self.rescan(card)?;
         if self.check_load(records, card, port, bitstream, force_reload)? == Outcome::AlreadyLoaded {
@@ -83,7 +92,8 @@ impl Host {
 
         let cause = match result {
             Ok(()) if now.as_ref().is_some_and(|now| now.afu == Afu::Loaded(afu)) => {
-                records.set(address, port, &Record::Loaded { digest, afu, boot_id }).map_err(LoadError::Unrecorded)?;
+                let record = Record::Loaded { digest, afu, boot_id, from_tenant };
+                records.set(address, port, &record).map_err(LoadError::Unrecorded)?;
                 return Ok(Outcome::Loaded);
             }
             Ok(()) => format!("the port should hold function {afu}, but {}", describe(now.as_ref())),
@@ -149,8 +159,9 @@ mod tests {
     use super::*;
     use crate::fixture::{CARD, INTERFACE, NLB0, NLB3, Tree, gbs};
 
-    fn load(tree: &Tree, bitstream: &Bitstream, force: bool) -> Result<Outcome, LoadError> {
-        tree.programmable_host().load(&tree.records, &tree.card(), 0, bitstream, force)
+    fn load(tree: &Tree, bitstream: &Bitstream, force_reload: bool) -> Result<Outcome, LoadError> {
+        let options = LoadOptions { force_reload, from_tenant: false };
+        tree.programmable_host().load(&tree.records, &tree.card(), 0, bitstream, options)
     }
 
     #[test]
@@ -162,7 +173,7 @@ mod tests {
         assert!(!reloads(false));
         assert!(reloads(true));
 
-        let loaded = |digest, boot_id| Record::Loaded { digest, afu: nlb3.afu(), boot_id };
+        let loaded = |digest, boot_id| Record::Loaded { digest, afu: nlb3.afu(), boot_id, from_tenant: false };
         let another_build = loaded(Digest([0; 32]), boot_id().unwrap());
         for record in [another_build, loaded(nlb3.digest(), "earlier".into()), Record::Tenant, Record::Loading] {
             tree.records.set(CARD, 0, &record).unwrap();
@@ -197,7 +208,8 @@ mod tests {
             let tree = Tree::dfl();
             record.iter().for_each(|record| tree.records.set(CARD, 0, record).unwrap());
             // The real ioctl, which a plain file answers with ENOTTY.
-            let result = tree.host.load(&tree.records, &tree.card(), 0, &gbs(INTERFACE, NLB3, NLB3), false);
+            let result =
+                tree.host.load(&tree.records, &tree.card(), 0, &gbs(INTERFACE, NLB3, NLB3), LoadOptions::default());
             assert!(matches!(result, Err(LoadError::Untouched(Error::Io { .. }))), "{result:?}");
             assert_eq!(tree.records.get(CARD, 0).unwrap(), record);
         }

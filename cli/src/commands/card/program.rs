@@ -2,7 +2,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
 use gatefold_bitstream::Bitstream;
-use gatefold_device::{Entry, LoadError, Outcome};
+use gatefold_device::{Entry, LoadError, LoadOptions, Outcome};
 use gatefold_model::{card::Card, id::AfuId};
 
 use super::Change;
@@ -58,7 +58,8 @@ impl Program {
         }
 
         if !self.change.dry_run {
-            outcome = host.load(&records, card, port, &bitstream, self.force).map_err(|error| self.failed(error))?;
+            let options = LoadOptions { force_reload: self.force, from_tenant: false };
+            outcome = host.load(&records, card, port, &bitstream, options).map_err(|error| self.failed(error))?;
         }
         let result = match outcome {
             Outcome::Loaded => "programmed",

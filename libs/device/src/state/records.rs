@@ -2,7 +2,10 @@
 
 use std::path::{Path, PathBuf};
 
-use gatefold_model::id::{AfuId, Digest};
+use gatefold_model::{
+    card::Card,
+    id::{AfuId, Digest},
+};
 use serde::{Deserialize, Serialize};
 
 use super::file;
@@ -20,6 +23,9 @@ pub enum Record {
         digest: Digest,
         afu: AfuId,
         boot_id: String,
+        /// A tenant supplied the file, so its AFU ID is only a claim.
+        #[serde(default)]
+        from_tenant: bool,
     },
 }
 
@@ -46,6 +52,25 @@ impl Records {
         file::remove(&self.path(card, port)).map(drop)
     }
 
+    /// Sets `tenant_image` on each port whose AFU ID cannot be trusted. That includes a port whose record cannot be
+    /// read, and those errors are returned.
+    pub fn mark_tenant_images(&self, card: &mut Card) -> Vec<Error> {
+        let mut errors = Vec::new();
+        for port in &mut card.ports {
+            port.tenant_image = match self.get(&card.pci_address, port.number) {
+                Ok(None) => false,
+                Ok(Some(Record::Loaded { from_tenant, .. })) => from_tenant,
+                Ok(Some(Record::Loading)) => !card.loading,
+                Ok(Some(Record::Tenant)) => true,
+                Err(error) => {
+                    errors.push(error);
+                    true
+                }
+            };
+        }
+        errors
+    }
+
     fn path(&self, card: &str, port: u32) -> PathBuf {
         self.dir.join(format!("{card}-port{port}.json"))
     }
@@ -62,20 +87,39 @@ mod tests {
     use std::fs;
 
     use super::*;
-    use crate::fixture::{CARD, NLB0};
+    use crate::fixture::{CARD, NLB0, Tree};
 
     #[test]
     fn the_stored_form_of_a_record_is_stable() {
         let dir = tempfile::tempdir().unwrap();
         let records = Records::new(dir.path().join("new"));
         let digest = Digest([1; 32]);
-        let record = Record::Loaded { digest, afu: NLB0.parse().unwrap(), boot_id: "b".into() };
+        let record = Record::Loaded { digest, afu: NLB0.parse().unwrap(), boot_id: "b".into(), from_tenant: true };
         records.set(CARD, 2, &record).unwrap();
         assert_eq!(
             fs::read_to_string(dir.path().join("new/ports/0000:05:00.0-port2.json")).unwrap(),
-            format!(r#"{{"version":1,"state":"loaded","digest":"{digest}","afu":"{NLB0}","bootId":"b"}}"#)
+            format!(
+                r#"{{"version":1,"state":"loaded","digest":"{digest}","afu":"{NLB0}","bootId":"b","fromTenant":true}}"#
+            )
         );
         assert_eq!((records.get(CARD, 2).unwrap(), records.get(CARD, 0).unwrap()), (Some(record), None));
+    }
+
+    #[test]
+    fn only_the_boot_image_and_a_verified_file_of_the_administrator_are_trusted() {
+        let tree = Tree::dfl();
+        let is_marked = || {
+            let mut card = tree.card();
+            tree.records.mark_tenant_images(&mut card);
+            card.ports[0].tenant_image
+        };
+        assert!(!is_marked());
+        let (digest, afu) = (Digest([1; 32]), NLB0.parse().unwrap());
+        let loaded = |from_tenant| Record::Loaded { digest, afu, boot_id: "b".into(), from_tenant };
+        for record in [loaded(false), loaded(true), Record::Tenant, Record::Loading] {
+            tree.records.set(CARD, 0, &record).unwrap();
+            assert_eq!(is_marked(), record != loaded(false), "{record:?}");
+        }
     }
 
     #[test]
