@@ -1,0 +1,74 @@
+{{- $part := list . "agent" }}
+{{- $agent := .Values.agent }}
+{{- $staysInAf := and (eq .Values.mode "af") (not $agent.privileged) }}
+{{- $betweenTenants := $agent.betweenTenants | default (ternary "driver" "reset" $staysInAf) }}
+{{- $privileged := not (and $staysInAf (eq $betweenTenants "driver")) -}}
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  {{- include "gatefold.metadata" $part | nindent 2 }}
+spec:
+  updateStrategy:
+    # With two agents on a node, the older one's exit would take the newer one's devices from kubelet.
+    rollingUpdate: {maxSurge: 0, maxUnavailable: {{ $agent.maxUnavailable }}}
+  selector:
+    matchLabels:
+      {{- include "gatefold.selector" "agent" | nindent 6 }}
+  template:
+    metadata:
+      {{- include "gatefold.podMetadata" $part | nindent 6 }}
+    spec:
+      {{- include "gatefold.pod" $part | nindent 6 }}
+      automountServiceAccountToken: false
+      # The agent waits up to 20 s for loads, and exits within 25 s.
+      terminationGracePeriodSeconds: 30
+      containers:
+        - {{ include "gatefold.container" $part | indent 10 | trim }}
+            {{- include "gatefold.clientArgs" . | nindent 12 }}
+            - --between-tenants={{ $betweenTenants }}
+          # Variables, so that kubectl-fpga in this container sees them too.
+          env:
+            - {name: GATEFOLD_MODE, value: {{ .Values.mode }}}
+            - {name: GATEFOLD_HOST_ROOT, value: /host}
+            - name: GATEFOLD_NODE_NAME
+              valueFrom:
+                fieldRef: {fieldPath: spec.nodeName}
+          ports:
+            - {name: metrics, containerPort: 8080}
+          securityContext:
+            # Kubelet's sockets belong to root.
+            runAsUser: 0
+            {{- if $privileged }}
+            # Nothing less lets a container open devices that appear after it has started.
+            privileged: true
+            readOnlyRootFilesystem: true
+            {{- else }}
+            {{- include "gatefold.confined" . | nindent 12 }}
+            {{- end }}
+          volumeMounts:
+            - {name: client, mountPath: /etc/gatefold/client, readOnly: true}
+            - {name: sys, mountPath: /host/sys, readOnly: {{ not $privileged }}}
+            - {name: dev, mountPath: /host/dev, readOnly: {{ not $privileged }}}
+            - {name: device-plugins, mountPath: /var/lib/kubelet/device-plugins}
+            - {name: pod-resources, mountPath: /var/lib/kubelet/pod-resources, readOnly: true}
+            - {name: state, mountPath: /var/lib/gatefold}
+            {{- if $privileged }}
+            - {name: bitstreams, mountPath: /srv/intel.com/fpga}
+            {{- end }}
+      volumes:
+        - {{ include "gatefold.clientVolume" $part | indent 10 | trim }}
+        - name: sys
+          hostPath: {path: {{ printf "%s/sys" $agent.hostRoot | clean | quote }}, type: Directory}
+        # A container's own /dev is a copy, which would miss cards that come and go.
+        - name: dev
+          hostPath: {path: {{ printf "%s/dev" $agent.hostRoot | clean | quote }}, type: Directory}
+        - name: device-plugins
+          hostPath: {path: {{ quote $agent.devicePluginDir }}, type: Directory}
+        - name: pod-resources
+          hostPath: {path: {{ printf "%s/pod-resources" $agent.kubeletRootDir | clean | quote }}, type: Directory}
+        - name: state
+          hostPath: {path: {{ quote $agent.stateDir }}, type: DirectoryOrCreate}
+        {{- if $privileged }}
+        - name: bitstreams
+          hostPath: {path: {{ quote $agent.bitstreamDir }}, type: DirectoryOrCreate}
+        {{- end }}

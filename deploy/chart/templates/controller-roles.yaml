@@ -1,0 +1,85 @@
+{{- $part := list . "controller" }}
+{{- $managed := eq .Values.certificates.source "controller" -}}
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  {{- include "gatefold.clusterMetadata" $part | nindent 2 }}
+rules:
+  - apiGroups: [fpga.intel.com]
+    resources: [acceleratorfunctions, fpgaregions]
+    verbs: [get, list, watch]
+  - apiGroups: [fpga.intel.com]
+    resources: [acceleratorfunctions/status, fpgaregions/status]
+    verbs: [patch]
+  - apiGroups: [gatefold.dev]
+    resources: [bitstreams, fpgaaliases, fpgacatalogbindings, fpgacatalogs, fpgapools]
+    verbs: [get, list, watch]
+  - apiGroups: [gatefold.dev]
+    resources:
+      [bitstreams/status, fpgaaliases/status, fpgacatalogbindings/status, fpgacatalogs/status, fpgapools/status]
+    verbs: [patch]
+  - apiGroups: [gatefold.dev]
+    resources: [fpganodes]
+    verbs: [list, watch, create]
+  - apiGroups: [gatefold.dev]
+    resources: [fpganodes/status]
+    verbs: [update]
+  # For the label gatefold.dev/mode.
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [list, watch, patch]
+  # To tell an agent what a container was granted.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [get, list]
+  - apiGroups: [events.k8s.io]
+    resources: [events]
+    verbs: [create, patch]
+  # To check the callers of its gRPC API.
+  - apiGroups: [authentication.k8s.io]
+    resources: [tokenreviews]
+    verbs: [create]
+  - apiGroups: [authorization.k8s.io]
+    resources: [subjectaccessreviews]
+    verbs: [create]
+  {{- if $managed }}
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [mutatingwebhookconfigurations, validatingwebhookconfigurations]
+    resourceNames: [gatefold]
+    verbs: [get, patch]
+  {{- end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  {{- include "gatefold.metadata" $part | nindent 2 }}
+# RBAC cannot limit `create` to a name.
+rules:
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [create]
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [gatefold-controller]
+    verbs: [get, update]
+  {{- if $managed }}
+  - apiGroups: [""]
+    resources: [configmaps, secrets]
+    verbs: [create]
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [gatefold-ca]
+    verbs: [get, update]
+  - apiGroups: [""]
+    resources: [secrets]
+    resourceNames: [gatefold-ca, gatefold-webhook-tls]
+    verbs: [get, update]
+  {{- end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  {{- include "gatefold.metadata" $part | nindent 2 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: gatefold-controller}
+subjects:
+  - {kind: ServiceAccount, namespace: {{ quote .Release.Namespace }}, name: gatefold-controller}

@@ -1,0 +1,32 @@
+{{- $part := list . "controller" }}
+{{- $managed := eq .Values.certificates.source "controller" -}}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  {{- include "gatefold.metadata" $part | nindent 2 }}
+spec:
+  {{- include "gatefold.deployment" $part | nindent 2 }}
+      containers:
+        - {{ include "gatefold.container" $part | indent 10 | trim }}
+            - --leader-elect
+            - --tls-min-version={{ .Values.tlsMinVersion }}
+            {{- if $managed }}
+            - --ca-lifetime={{ .Values.certificates.controller.caLifetime }}
+            - --cert-lifetime={{ .Values.certificates.controller.certLifetime }}
+            - --ca-overlap={{ .Values.certificates.controller.caOverlap }}
+            {{- else }}
+            - --cert-dir=/etc/gatefold/tls
+            {{- end }}
+          ports:
+            - {name: grpc, containerPort: 8443}
+            - {name: metrics, containerPort: 8080}
+          securityContext:
+            {{- include "gatefold.confined" . | nindent 12 }}
+      {{- if not $managed }}
+          volumeMounts:
+            - {name: tls, mountPath: /etc/gatefold/tls, readOnly: true}
+      volumes:
+        - name: tls
+          secret:
+            secretName: {{ include "gatefold.tlsSecret" $part }}
+      {{- end }}

@@ -1,0 +1,29 @@
+{{- if .Values.podMonitor.enabled }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata:
+  name: gatefold
+  namespace: {{ quote .Release.Namespace }}
+  labels:
+    {{- include "gatefold.labels" . | fromYaml | merge (dict) .Values.podMonitor.labels | toYaml | nindent 4 }}
+spec:
+  selector:
+    matchLabels: {app.kubernetes.io/name: gatefold}
+  podMetricsEndpoints:
+    - port: metrics
+      relabelings:
+        - {action: replace, sourceLabels: [__meta_kubernetes_pod_node_name], targetLabel: node}
+{{- end }}
+{{- if .Values.prometheusRule.enabled }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata:
+  name: gatefold
+  namespace: {{ quote .Release.Namespace }}
+  labels:
+    {{- include "gatefold.labels" . | fromYaml | merge (dict) .Values.prometheusRule.labels | toYaml | nindent 4 }}
+spec:
+  {{- .Files.Get "alerts.yaml" | trim | nindent 2 }}
+{{- end }}
