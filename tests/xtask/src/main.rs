@@ -1,9 +1,11 @@
-//! `cargo xtask`: installs what the local cluster needs, and runs the demo, the tests and the lints.
+//! `cargo xtask`: installs what the local cluster needs, and runs the demo, the tests, the lints and the packaging.
 
 mod command;
 mod conda;
 mod debian;
+mod dist;
 mod lint;
+mod manifests;
 
 use std::{
     env,
@@ -37,6 +39,14 @@ enum Task {
     },
     /// Check formatting, clippy and the crypto providers
     Lint,
+    /// Generate the plain manifests in deploy from the chart
+    Manifests,
+    /// Write static binaries, image archives, the packaged chart and checksums to dist
+    Dist {
+        /// Package the binaries in this folder, and build none
+        #[arg(long, value_name = "DIR")]
+        binaries: Option<PathBuf>,
+    },
 }
 
 fn main() -> ExitCode {
@@ -44,6 +54,8 @@ fn main() -> ExitCode {
         Task::Demo { keep } => demo(keep),
         Task::Test { e2e, filters } => test(e2e, &filters),
         Task::Lint => lint::all(),
+        Task::Manifests => manifests::write(),
+        Task::Dist { binaries } => dist::write(binaries),
     };
     outcome.inspect_err(|error| eprintln!("error: {error:#}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
 }

@@ -1,36 +1,35 @@
-//! Container images made from files, with no base image.
+//! Image archives. `cargo xtask dist` compiles this file too, so that it ships what the tests run.
 
-use std::{fs, io, path::Path};
+use std::{collections::BTreeSet, fs, io, path::Path, process::Command};
 
 use anyhow::{Context, Result};
 use serde_json::json;
 use sha2::{Digest, Sha256};
 use tar::{Builder, EntryType, Header};
 
-use crate::process::{find, run};
-
-/// A shell and its tools. It sleeps unless given a command, so it is also the pods' sandbox image.
-pub const BUSYBOX: &str = "gatefold.test/busybox:1";
+/// Each has an image of its own.
+pub const PARTS: [&str; 3] = ["controller", "webhook", "agent"];
 
 /// An image of one layer.
 pub struct Image {
     name: String,
     entrypoint: Vec<String>,
     layer: Builder<Vec<u8>>,
+    libraries: BTreeSet<String>,
 }
 
 impl Image {
     pub fn new(name: &str, entrypoint: &[&str]) -> Self {
         let entrypoint = entrypoint.iter().map(|&word| word.to_owned()).collect();
-        Self { name: name.to_owned(), entrypoint, layer: Builder::new(Vec::new()) }
+        Self { name: name.to_owned(), entrypoint, layer: Builder::new(Vec::new()), libraries: BTreeSet::new() }
     }
 
-    pub fn busybox() -> Result<Self> {
-        let mut image = Self::new(BUSYBOX, &["/bin/sleep", "2147483647"]).program("/bin/busybox", &find("busybox")?)?;
-        for applet in run("busybox", &["--list"])?.lines().filter(|&applet| applet != "busybox") {
-            image = image.link(&format!("/bin/{applet}"), "busybox")?;
-        }
-        Ok(image)
+    /// One of Gatefold's [`PARTS`], from a folder of binaries. deploy/Dockerfile describes the same.
+    pub fn gatefold(part: &str, tag: &str, binaries: &Path) -> Result<Self> {
+        let daemon = format!("gatefold-{part}");
+        let image = Self::new(&format!("gatefold/{part}:{tag}"), &[&format!("/usr/local/bin/{daemon}")]);
+        let mut programs = [&*daemon].into_iter().chain((part == "agent").then_some("kubectl-fpga"));
+        programs.try_fold(image, |image, name| image.program(&format!("/usr/local/bin/{name}"), &binaries.join(name)))
     }
 
     pub fn file(mut self, path: &str, mode: u32, contents: &[u8]) -> Result<Self> {
@@ -45,10 +44,12 @@ impl Image {
 
     /// Adds one of the host's programs, with the shared libraries that it needs.
     pub fn program(mut self, path: &str, source: &Path) -> Result<Self> {
-        // ldd fails for a static program.
-        let libraries = run("ldd", &[&source.to_string_lossy()]).unwrap_or_default();
-        for library in libraries.split_whitespace().filter(|word| word.starts_with('/')) {
-            self = self.file(library, 0o755, &fs::read(library)?)?;
+        // For a static program, ldd names no path.
+        let listing = Command::new("ldd").arg(source).output().context("cannot run ldd")?.stdout;
+        for library in String::from_utf8_lossy(&listing).split_whitespace().filter(|word| word.starts_with('/')) {
+            if self.libraries.insert(library.to_owned()) {
+                self = self.file(library, 0o755, &fs::read(library)?)?;
+            }
         }
         self.file(path, 0o755, &fs::read(source).with_context(|| format!("cannot read {}", source.display()))?)
     }
