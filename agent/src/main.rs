@@ -14,7 +14,7 @@ use std::{process::ExitCode, sync::Arc, time::Duration};
 
 use anyhow::Result;
 use gatefold_bitstream::Store;
-use gatefold_device::{Host, Records};
+use gatefold_device::Records;
 use gatefold_proto::Mirror;
 use gatefold_service::{
     client::Controller,
@@ -40,12 +40,12 @@ fn main() -> ExitCode {
 }
 
 async fn run(settings: Settings, daemon: Daemon) -> Result<()> {
+    let host = settings.families.host(&settings.host_root)?;
     let Some(books) = daemon.shutdown.run_until_cancelled(Books::open(&settings.state_dir, &daemon.probes)).await
     else {
         return Ok(());
     };
-    let node =
-        Arc::new(Node::new(settings.mode, books?, Host::new(&settings.host_root), Records::new(&settings.state_dir)));
+    let node = Arc::new(Node::new(settings.mode, books?, host, Records::new(&settings.state_dir)));
     let controller = Controller::new(settings.controller.clone());
     let uplink = Uplink { controller, node_name: settings.node_name.clone() };
     let pods = PodResources::new(&settings.pod_resources_socket);

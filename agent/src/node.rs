@@ -115,7 +115,7 @@ impl Node {
 
     /// Whoever has the management device can load anything into any port, even one that is not in sight.
     pub fn distrust_images(&self, device: &Device) -> Result<()> {
-        for port in (0..MAX_PORTS).filter(|_| device.mode == Mode::RegionDevel) {
+        for port in (0..MAX_PORTS).filter(|_| device.mode == Some(Mode::RegionDevel)) {
             if !matches!(self.records.get(&device.card, port), Ok(Some(Record::Tenant))) {
                 self.records.set(&device.card, port, &Record::Tenant)?;
             }
@@ -141,7 +141,7 @@ fn log_changes(old: &[Offer], new: &[Offer]) {
     for Offer { device, fault } in new.iter().filter(|offer| !old.contains(offer)) {
         match fault {
             Some(fault) => warn!(device = device.id, resource = device.resource, %fault, "a device is unhealthy"),
-            None => info!(device = device.id, resource = device.resource, mode = %device.mode, "offering a device"),
+            None => info!(device = device.id, resource = device.resource, "offering a device"),
         }
     }
 }

@@ -1,5 +1,6 @@
 use std::{path::PathBuf, time::Duration};
 
+use gatefold_device::FamilyFlags;
 use gatefold_model::mode::Mode;
 use gatefold_service::{
     client::ControllerFlags,
@@ -38,6 +39,8 @@ pub struct Settings {
     /// What is done to a port before a new holder's first start
     #[arg(long, env = "GATEFOLD_BETWEEN_TENANTS", value_enum, default_value_t = BetweenTenants::Reset)]
     pub between_tenants: BetweenTenants,
+    #[command(flatten)]
+    pub families: FamilyFlags,
     #[command(flatten)]
     pub controller: ControllerFlags,
     #[command(flatten)]

@@ -72,13 +72,15 @@ spec:
                             nullable: true
                             type: string
                           mode:
-                            description: >-
-                              Differs from the node's mode while a pod from before a change still holds the
-                              device.
+                            description: |-
+                              Differs from the node's mode while a pod from before a change still holds the device.
+                              Absent for a device whose name does not depend on the mode.
                             enum:
                             - af
                             - region
                             - regiondevel
+                            - null
+                            nullable: true
                             type: string
                           reason:
                             description: The kind of fault, in one word.
@@ -90,7 +92,6 @@ spec:
                         - allocated
                         - healthy
                         - id
-                        - mode
                         - resource
                         type: object
                       type: array
@@ -106,6 +107,10 @@ spec:
                       nullable: true
                       type: string
                     model:
+                      nullable: true
+                      type: string
+                    note:
+                      description: Why a healthy card is offered as nothing.
                       nullable: true
                       type: string
                     numaNode:

@@ -5,7 +5,7 @@ use gatefold_model::{
     ledger::{Claim, Holder},
 };
 
-use crate::{Malformed, v1};
+use crate::{Malformed, optional, text, v1};
 
 /// Converts both ways between two structs that have the same fields.
 macro_rules! alike {
@@ -39,7 +39,7 @@ impl From<CardStatus> for v1::Card {
         let device = |device: DeviceStatus| v1::Device {
             id: device.id,
             resource: device.resource,
-            mode: device.mode.to_string(),
+            mode: text(device.mode),
             health: Some(device.health.into()),
             allocated: device.allocated,
             holder: device.holder.map(Into::into),
@@ -48,6 +48,7 @@ impl From<CardStatus> for v1::Card {
             pci_address: card.pci_address,
             driver: card.driver,
             model: card.model,
+            note: card.note,
             interface_id: card.interface_id.map(|id| id.to_string()),
             numa_node: card.numa_node,
             health: Some(card.health.into()),
@@ -74,7 +75,7 @@ impl TryFrom<v1::Card> for CardStatus {
             Ok(DeviceStatus {
                 id: device.id,
                 resource: device.resource,
-                mode: device.mode.parse()?,
+                mode: optional(&device.mode)?,
                 health: device.health.unwrap_or_default().into(),
                 allocated: device.allocated,
                 holder: device.holder.map(Into::into),
@@ -84,6 +85,7 @@ impl TryFrom<v1::Card> for CardStatus {
             pci_address: card.pci_address,
             driver: card.driver,
             model: card.model,
+            note: card.note,
             interface_id: card.interface_id.map(|id| id.parse()).transpose()?,
             numa_node: card.numa_node,
             health: card.health.unwrap_or_default().into(),

@@ -164,7 +164,10 @@ impl Starter {
         allocations: &[Allocation],
         cards: &[Card],
     ) -> Result<(Vec<Grant>, BTreeMap<Grant, Arc<Bitstream>>)> {
-        let Some(device) = allocations.first().map(|first| &first.device).filter(|device| device.mode != Mode::Af)
+        let Some(device) = allocations
+            .first()
+            .map(|first| &first.device)
+            .filter(|device| device.mode.is_some_and(|mode| mode != Mode::Af))
         else {
             return Ok(Default::default());
         };
@@ -176,12 +179,14 @@ impl Starter {
         let holder = self.holder(allocations).await?;
         let mut holding =
             self.uplink.holding(holder.clone()).await.context("the container's grant is not confirmed")?;
-        if let Some(other) =
-            allocations.iter().map(|held| &held.device).find(|device| Some(device.mode) != holding.mode)
-        {
-            bail!("{holder} was not granted a region in mode {}, in which device {} is offered", other.mode, other.id);
+        if let Some(other) = allocations.iter().map(|held| &held.device).find(|device| device.mode != holding.mode) {
+            bail!(
+                "{holder} was not granted a region in mode {}, in which device {} is offered",
+                gatefold_proto::text(other.mode),
+                other.id
+            );
         }
-        if device.mode == Mode::RegionDevel {
+        if device.mode == Some(Mode::RegionDevel) {
             return Ok(Default::default());
         }
         holding.grants.retain(|grant| resource::region(grant.interface) == device.resource);
@@ -218,7 +223,7 @@ impl Starter {
     async fn make_ready(&self, allocation: &Allocation, card: &Card, bitstream: Option<&Arc<Bitstream>>) -> Result<()> {
         let is_new_holder = !allocation.cleared;
         self.node.distrust_images(&allocation.device)?;
-        for &port in &allocation.device.ports {
+        for &port in allocation.device.ports.iter().filter(|_| allocation.device.mode.is_some()) {
             if is_new_holder && self.between_tenants != BetweenTenants::Driver {
                 self.reset(card, port).await?;
             }

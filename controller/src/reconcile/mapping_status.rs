@@ -17,7 +17,7 @@ pub async fn reconcile(client: &Client, state: &State, kind: Kind, key: &Key) ->
     let found = state.mappings.read().object(kind, key).map(|(entry, owner)| (entry.clone(), owner));
     let Some((entry, owner)) = found else { return Ok(()) };
     let status =
-        status(&entry, owner, |target| state.fleet.devices(target.resource(), target.mode()), Timestamp::now());
+        status(&entry, owner, |target| state.fleet.devices(target.resource(), Some(target.mode())), Timestamp::now());
     let resource = match kind {
         Kind::AcceleratorFunction => ApiResource::erase::<AcceleratorFunction>(&()),
         Kind::FpgaRegion => ApiResource::erase::<FpgaRegion>(&()),

@@ -30,7 +30,7 @@ pub const FIELD_MANAGER: &str = "gatefold-controller";
 pub enum Job {
     MappingStatus(Kind, Key),
     /// The number of devices of this resource and mode has changed.
-    DevicesChanged(String, Mode),
+    DevicesChanged(String, Option<Mode>),
     Node(String),
 }
 

@@ -64,7 +64,7 @@ impl View {
         self.inventory.as_ref()?.status.as_ref()
     }
 
-    fn counts(&self) -> HashMap<(String, Mode), DeviceCount> {
+    fn counts(&self) -> HashMap<(String, Option<Mode>), DeviceCount> {
         let mut counts = HashMap::<_, DeviceCount>::new();
         for device in self.status().iter().flat_map(|status| &status.cards).flat_map(|card| &card.devices) {
             let count = counts.entry((device.resource.clone(), device.mode)).or_default();
@@ -84,7 +84,7 @@ pub struct DeviceCount {
 pub struct Fleet {
     /// An entry lasts while either object exists or an agent is waiting for one.
     views: Mutex<BTreeMap<String, watch::Sender<View>>>,
-    counts: Mutex<HashMap<(String, Mode), DeviceCount>>,
+    counts: Mutex<HashMap<(String, Option<Mode>), DeviceCount>>,
     queue: Arc<Queue>,
 }
 
@@ -129,7 +129,7 @@ impl Fleet {
         later.filter_map(|(_, view)| view.borrow().inventory.clone()).take(limit).collect()
     }
 
-    pub fn devices(&self, resource: String, mode: Mode) -> DeviceCount {
+    pub fn devices(&self, resource: String, mode: Option<Mode>) -> DeviceCount {
         self.counts.lock().get(&(resource, mode)).copied().unwrap_or_default()
     }
 

@@ -99,11 +99,11 @@ impl Tables {
     }
 
     /// The mappings that devices of this resource and mode serve.
-    pub fn served_by(&self, resource: &str, mode: Mode) -> Vec<Key> {
+    pub fn served_by(&self, resource: &str, mode: Option<Mode>) -> Vec<Key> {
         let candidates = self.by_interface.iter().filter(|(interface, _)| resource.contains(&interface.as_str()[..3]));
         candidates
             .flat_map(|(_, table)| table.after("", ""))
-            .filter(|(_, _, target)| target.mode() == mode && target.resource() == resource)
+            .filter(|(_, _, target)| Some(target.mode()) == mode && target.resource() == resource)
             .map(|(namespace, name, _)| Key { namespace: namespace.to_owned(), name: name.to_owned() })
             .collect()
     }

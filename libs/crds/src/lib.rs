@@ -1,17 +1,20 @@
 //! Gatefold's custom resources, and their conversion to the model.
 
+pub mod application;
 pub mod condition;
 mod mapping;
 mod node;
+mod pool;
+mod selector;
 
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use kube::CustomResourceExt;
 
-pub use self::{mapping::*, node::*};
+pub use self::{application::FpgaApplication, mapping::*, node::*, pool::*, selector::Selector};
 
 /// What deploy/crds holds.
 pub fn definitions() -> Vec<CustomResourceDefinition> {
-    vec![AcceleratorFunction::crd(), FpgaRegion::crd(), FpgaNode::crd()]
+    vec![AcceleratorFunction::crd(), FpgaRegion::crd(), FpgaNode::crd(), FpgaPool::crd(), FpgaApplication::crd()]
 }
 
 #[cfg(test)]

@@ -23,6 +23,32 @@ pub struct Card {
     /// The driver is loading a bitstream, so a disabled port is no fault.
     pub loading: bool,
     pub sensors: Sensors,
+    /// If there are any, they are offered in place of the ports.
+    pub fixed_devices: Vec<FixedDevice>,
+    /// Why a card without a fault is offered as nothing.
+    pub note: Option<String>,
+}
+
+impl Card {
+    /// A fault of the card, or else of any of its parts.
+    pub fn first_fault(&self) -> Option<&Fault> {
+        let parts =
+            self.ports.iter().map(|port| &port.fault).chain(self.fixed_devices.iter().map(|device| &device.fault));
+        self.fault.iter().chain(parts.flatten()).next()
+    }
+}
+
+/// A device whose name does not depend on the node's mode.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct FixedDevice {
+    pub id: String,
+    pub resource: String,
+    /// The host paths of its device nodes.
+    pub nodes: Vec<String>,
+    pub pci_addresses: Vec<String>,
+    pub fault: Option<Fault>,
+    /// Its workload loads an xclbin, so the container gets a directory for those that it is granted.
+    pub takes_xclbin: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -113,6 +139,8 @@ pub enum Reason {
     Missing,
     /// The device is due to change its name, and may still be held under the old one.
     Retiring,
+    /// An administrator has taken the card out of scheduling.
+    Cordoned,
 }
 
 impl fmt::Display for Reason {

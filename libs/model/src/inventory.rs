@@ -22,6 +22,8 @@ pub struct CardStatus {
     /// False if the card or any of its ports has a fault.
     #[serde(flatten)]
     pub health: Health,
+    /// Why a healthy card is offered as nothing.
+    pub note: Option<String>,
     pub ports: Vec<PortStatus>,
     /// The resource names that the card is advertised as.
     pub resources: Vec<String>,
@@ -47,7 +49,8 @@ pub struct DeviceStatus {
     pub id: String,
     pub resource: String,
     /// Differs from the node's mode while a pod from before a change still holds the device.
-    pub mode: Mode,
+    /// Absent for a device whose name does not depend on the mode.
+    pub mode: Option<Mode>,
     #[serde(flatten)]
     pub health: Health,
     /// Handed out, and not yet known to be free again.
@@ -122,7 +125,8 @@ fn card_status(card: &Card) -> CardStatus {
         model: card.model.clone(),
         interface_id: card.interface,
         numa_node: card.numa_node,
-        health: card.fault.iter().chain(card.ports.iter().flat_map(|port| &port.fault)).next().into(),
+        health: card.first_fault().into(),
+        note: card.note.clone(),
         ports: ports.collect(),
         ..CardStatus::default()
     }

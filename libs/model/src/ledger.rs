@@ -3,12 +3,12 @@
 //! The agent stores this as `ledger.json` in its state directory. A change to these types needs a new
 //! [`FORMAT_VERSION`] and a migration, unless it only adds a field with a default.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{mapping::Grant, mode::Mode, offer::Device};
+use crate::{id::Digest, mapping::Grant, mode::Mode, offer::Device};
 
 pub const FORMAT_VERSION: u32 = 1;
 
@@ -18,6 +18,8 @@ pub struct Ledger {
     pub version: u32,
     /// The controller's last word on the mode, so that a restart without the controller changes nothing.
     pub mode_override: Option<Mode>,
+    /// Likewise, the PCI addresses of the cordoned cards.
+    pub cordons: BTreeSet<String>,
     last_serial: u64,
     /// By device ID.
     pub allocations: BTreeMap<String, Allocation>,
@@ -36,6 +38,8 @@ pub struct Allocation {
     pub authorised: bool,
     /// The function that this port was assigned, in mode `region`.
     pub grant: Option<Grant>,
+    /// The xclbins that the holder was granted, by the number of their variable.
+    pub xclbins: BTreeMap<u32, Digest>,
     /// What the previous tenant left behind has been cleared.
     pub cleared: bool,
 }
@@ -83,7 +87,13 @@ pub enum LedgerError {
 
 impl Default for Ledger {
     fn default() -> Self {
-        Self { version: FORMAT_VERSION, mode_override: None, last_serial: 0, allocations: BTreeMap::new() }
+        Self {
+            version: FORMAT_VERSION,
+            mode_override: None,
+            cordons: BTreeSet::new(),
+            last_serial: 0,
+            allocations: BTreeMap::new(),
+        }
     }
 }
 
@@ -109,6 +119,7 @@ impl Ledger {
             holder: None,
             authorised: false,
             grant: None,
+            xclbins: BTreeMap::new(),
             cleared: false,
         };
         self.allocations.entry(id).insert_entry(allocation).into_mut()
@@ -117,6 +128,11 @@ impl Ledger {
     /// The allocation of `id`, if it is still the one numbered `serial`.
     pub fn current(&mut self, id: &str, serial: u64) -> Option<&mut Allocation> {
         self.allocations.get_mut(id).filter(|allocation| allocation.serial == serial)
+    }
+
+    /// A cordon may name the card, or any of the PCI functions that the device is made of.
+    pub fn is_cordoned(&self, device: &Device) -> bool {
+        self.cordons.contains(&device.card) || device.pci_addresses.iter().any(|address| self.cordons.contains(address))
     }
 
     /// The held ports of a card, each with its allocation.
@@ -178,14 +194,14 @@ mod tests {
     #[test]
     fn format_1_opens_whole() {
         let stored = serde_json::json!({
-            "version": 1, "modeOverride": "region", "lastSerial": 4,
+            "version": 1, "modeOverride": "region", "cordons": ["b"], "lastSerial": 4,
             "allocations": {"a-port0": {
-                "serial": 4, "authorised": true, "cleared": true,
+                "serial": 4, "xclbins": {"1": format!("sha256:{}", "0f".repeat(32))}, "authorised": true, "cleared": true,
                 "holder": {"namespace": "n", "pod": "p", "container": "c"},
                 "grant": {"interface": DCP12, "afu": NLB3, "digest": null},
                 "device": {
                     "id": "a-port0", "resource": REGION, "mode": "region", "card": "a", "ports": [0],
-                    "nodes": ["/dev/dfl-port.0"], "pciAddresses": ["a"], "numaNode": 1,
+                    "nodes": ["/dev/dfl-port.0"], "pciAddresses": ["a"], "numaNode": 1, "takesXclbin": false,
                 },
             }},
         });

@@ -3,34 +3,46 @@
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    card::{Card, Fault, Port, Reason},
+    card::{Card, Fault, FixedDevice, Port, Reason},
     ledger::{Allocation, Ledger},
     mode::Mode,
     resource,
 };
 
-/// What kubelet hands to a container: one port, or in mode `regiondevel` one card.
+/// What kubelet hands to a container: one port, in mode `regiondevel` one card, or a fixed device.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Device {
     /// Made from the PCI address and the port number, so it survives reboots.
     pub id: String,
     pub resource: String,
-    pub mode: Mode,
+    /// `None` for a fixed device.
+    pub mode: Option<Mode>,
     /// The card's PCI address.
     pub card: String,
+    /// For a fixed device, all of the card's: programming any would pull it from under its holder.
     pub ports: Vec<u32>,
     /// The host paths of its device nodes.
     pub nodes: Vec<String>,
     pub pci_addresses: Vec<String>,
     pub numa_node: Option<u32>,
+    pub takes_xclbin: bool,
 }
 
 impl Device {
     /// Whether two holders of these devices would share hardware.
     pub fn overlaps(&self, other: &Self) -> bool {
-        let whole_card = self.mode == Mode::RegionDevel || other.mode == Mode::RegionDevel;
-        self.card == other.card && (whole_card || self.ports.iter().any(|port| other.ports.contains(port)))
+        match (self.mode, other.mode) {
+            // Not by card, since functions of several cards can be grouped into one device.
+            (None, None) => {
+                self.id == other.id || self.pci_addresses.iter().any(|address| other.pci_addresses.contains(address))
+            }
+            _ if self.card != other.card => false,
+            (Some(Mode::Af | Mode::Region), Some(Mode::Af | Mode::Region)) => {
+                self.ports.iter().any(|port| other.ports.contains(port))
+            }
+            _ => true,
+        }
     }
 
     /// Whether both are the same hardware, offered in the same way. Device nodes may have been renumbered.
@@ -52,6 +64,11 @@ pub fn port_id(card_address: &str, port: u32) -> String {
 
 /// What a card is offered as, if nothing holds it.
 pub fn of_card(card: &Card, mode: Mode) -> Vec<Offer> {
+    let goes_whole = mode == Mode::RegionDevel && card.interface.is_some() && card.management_node.is_some();
+    if !card.fixed_devices.is_empty() && !goes_whole {
+        let is_trusted = card.ports.iter().all(|port| !port.tenant_image);
+        return card.fixed_devices.iter().filter(|_| is_trusted).map(|device| of_fixed(card, device)).collect();
+    }
     let Some(interface) = card.interface else { return Vec::new() };
     let offer = |id, resource, ports: &[Port]| {
         let mut pci_addresses: Vec<_> = ports.iter().map(|port| port.pci_address.clone()).collect();
@@ -59,13 +76,30 @@ pub fn of_card(card: &Card, mode: Mode) -> Vec<Offer> {
         if mode == Mode::RegionDevel {
             pci_addresses.push(card.pci_address.clone());
             nodes.extend(card.management_node.clone());
+            for device in &card.fixed_devices {
+                pci_addresses.extend(device.pci_addresses.iter().cloned());
+                nodes.extend(device.nodes.iter().cloned());
+            }
         }
         pci_addresses.sort();
         pci_addresses.dedup();
         let fault = card.fault.iter().chain(ports.iter().flat_map(|port| &port.fault)).next().cloned();
         let (card, numa_node) = (card.pci_address.clone(), card.numa_node);
         let ports = ports.iter().map(|port| port.number).collect();
-        Offer { device: Device { id, resource, mode, card, ports, nodes, pci_addresses, numa_node }, fault }
+        Offer {
+            device: Device {
+                id,
+                resource,
+                mode: Some(mode),
+                card,
+                ports,
+                nodes,
+                pci_addresses,
+                numa_node,
+                takes_xclbin: false,
+            },
+            fault,
+        }
     };
     let of_port =
         |port: &Port, resource| offer(port_id(&card.pci_address, port.number), resource, std::slice::from_ref(port));
@@ -88,6 +122,25 @@ pub fn of_card(card: &Card, mode: Mode) -> Vec<Offer> {
     }
 }
 
+fn of_fixed(card: &Card, fixed: &FixedDevice) -> Offer {
+    let FixedDevice { id, resource, nodes, pci_addresses, fault, takes_xclbin } = fixed.clone();
+    let (ports, numa_node) = (card.ports.iter().map(|port| port.number).collect(), card.numa_node);
+    Offer {
+        device: Device {
+            id,
+            resource,
+            mode: None,
+            card: card.pci_address.clone(),
+            ports,
+            nodes,
+            pci_addresses,
+            numa_node,
+            takes_xclbin,
+        },
+        fault: card.fault.clone().or(fault),
+    }
+}
+
 /// What the node should advertise, sorted by ID. No two of the offers overlap.
 ///
 /// A held device keeps its name, whatever has become of the mode or the card, and nothing that overlaps it is offered.
@@ -98,6 +151,10 @@ pub fn plan(cards: &[Card], mode: Mode, ledger: &Ledger, is_listed: impl Fn(&Dev
     let retiring: Vec<_> = ledger.allocations.values().filter(outdated).map(|held| &held.device).collect();
     offers.retain(|offer| !retiring.iter().any(|held| held.overlaps(&offer.device)));
     offers.extend(retiring.into_iter().map(|held| retire(held, cards, is_listed(held))));
+    // For the reason given at `retire`, a cordon takes hold of a device only once its holder has gone.
+    for offer in offers.iter_mut().filter(|offer| ledger.is_cordoned(&offer.device) && !is_listed(&offer.device)) {
+        offer.fault.get_or_insert_with(|| Fault::new(Reason::Cordoned, "an administrator has cordoned the card"));
+    }
     offers.sort_by(|a, b| a.device.id.cmp(&b.device.id));
     offers
 }
@@ -118,7 +175,7 @@ fn retire(held: &Device, cards: &[Card], is_listed: bool) -> Offer {
 /// A device as the cards now provide it, in its own mode and under its own name.
 pub fn now(device: &Device, cards: &[Card]) -> Option<Offer> {
     let card = cards.iter().find(|card| card.pci_address == device.card)?;
-    of_card(card, device.mode).into_iter().find(|offer| offer.device.is_same_offer(device))
+    of_card(card, device.mode.unwrap_or(Mode::Af)).into_iter().find(|offer| offer.device.is_same_offer(device))
 }
 
 /// The next step from what is `advertised` towards what is `planned`. Hardware that changes its name or ID is left out
@@ -158,7 +215,10 @@ mod tests {
     use crate::{card::Afu, samples::*};
 
     fn summary(offers: &[Offer]) -> Vec<(&str, Mode, Option<Reason>)> {
-        offers.iter().map(|o| (&*o.device.id, o.device.mode, o.fault.as_ref().map(|fault| fault.reason))).collect()
+        offers
+            .iter()
+            .map(|o| (&*o.device.id, o.device.mode.unwrap(), o.fault.as_ref().map(|fault| fault.reason)))
+            .collect()
     }
 
     fn holding(card: &Card, mode: Mode) -> Ledger {
@@ -230,5 +290,30 @@ mod tests {
         assert_eq!(ids(&[], 3), ["b-port0", "b-port1", "a-port0"]);
         assert_eq!(ids(&["b-port1".into()], 2), ["b-port1", "b-port0"]);
         assert_eq!(ids(&[], 9).len(), 5);
+    }
+
+    #[test]
+    fn a_cordon_spares_the_holder_and_the_other_cards() {
+        let cards = [card("a", &[NLB0, NLB0]), card("b", &[NLB0])];
+        let mut ledger = holding(&cards[0], Mode::Af);
+        ledger.cordons.insert("a".into());
+        assert_eq!(
+            summary(&plan(&cards, Mode::Af, &ledger, |device| device.id == "a-port0")),
+            [("a-port0", Mode::Af, None), ("a-port1", Mode::Af, Some(Reason::Cordoned)), ("b-port0", Mode::Af, None)]
+        );
+    }
+
+    #[test]
+    fn a_card_is_not_offered_for_programming_while_one_of_its_functions_is_held() {
+        let function =
+            |id: &str| FixedDevice { id: id.into(), pci_addresses: vec![id.into()], ..FixedDevice::default() };
+        let cards = [Card { fixed_devices: vec![function("a.1"), function("a.2")], ..card("a", &[NLB0]) }];
+        let ids = |mode, ledger| {
+            plan(&cards, mode, ledger, |_| true).into_iter().map(|offer| offer.device.id).collect::<Vec<_>>()
+        };
+        let (free, held) = (Ledger::default(), holding(&cards[0], Mode::Af));
+        assert_eq!(ids(Mode::Region, &held), ["a.1", "a.2"]);
+        assert_eq!(ids(Mode::RegionDevel, &held), ["a.1"]);
+        assert_eq!(ids(Mode::RegionDevel, &free), ["a"]);
     }
 }
