@@ -1,12 +1,14 @@
 //! AOCX, an OpenCL image: an ELF file that holds another, which holds a gzipped GBS.
 
-use std::io::Read;
+use std::{
+    io::{self, BufRead, BufReader, Cursor, Read, Seek, SeekFrom},
+    ops::Range,
+};
 
 use flate2::bufread::MultiGzDecoder;
-use gatefold_model::{excerpt, id::AfuId};
-use object::{Object, ObjectSection};
+use gatefold_model::id::AfuId;
 
-use crate::{MAX_DECOMPRESSED_BYTES, ParseError, gbs};
+use crate::{Gbs, MAX_DECOMPRESSED_BYTES, ParseError, elf, gbs};
 
 pub(crate) const MAGIC: &[u8] = b"\x7fELF";
 
@@ -21,8 +23,23 @@ pub struct OpenCl {
 
 /// Returns the description and the GBS.
 pub(crate) fn unpack(file: &[u8]) -> Result<(OpenCl, Vec<u8>), ParseError> {
-    let outer = Elf::parse(file, "the file")?;
-    let inner = Elf::parse(outer.required(".acl.fpga.bin")?, "section .acl.fpga.bin")?;
+    let (opencl, gzip) = locate(Cursor::new(file), file.len() as u64)?;
+    Ok((opencl, expand(&file[gzip.start as usize..gzip.end as usize], MAX_DECOMPRESSED_BYTES)?))
+}
+
+/// Makes the checks of [`unpack`] and of the GBS, but keeps neither in memory.
+pub(crate) fn describe(mut file: impl Read + Seek, size: u64) -> Result<(OpenCl, Gbs), ParseError> {
+    let (opencl, gzip) = locate(&mut file, size)?;
+    file.seek(SeekFrom::Start(gzip.start)).map_err(damaged)?;
+    let (start, size) = measure(BufReader::new(file.take(gzip.end - gzip.start)), MAX_DECOMPRESSED_BYTES)?;
+    Ok((opencl, gbs::parse(&start, size).map_err(embedded)?))
+}
+
+/// Returns the description, and where in the file the gzipped GBS is.
+fn locate(file: impl Read + Seek, size: u64) -> Result<(OpenCl, Range<u64>), ParseError> {
+    let reader = elf::Reader::new(file);
+    let outer = reader.parse(0..size, "the file")?;
+    let inner = reader.parse(outer.required(".acl.fpga.bin")?, "section .acl.fpga.bin")?;
     let hash = outer.text(".acl.rand_hash")?.map(|hash| hash.parse()).transpose();
     let opencl = OpenCl {
         hash: hash.map_err(|error| ParseError::Aocx(format!("section .acl.rand_hash: {error}")))?,
@@ -30,55 +47,44 @@ pub(crate) fn unpack(file: &[u8]) -> Result<(OpenCl, Vec<u8>), ParseError> {
         target: outer.text(".acl.target")?,
         version: outer.text(".acl.version")?,
     };
-    Ok((opencl, expand(inner.required(".acl.gbs.gz")?, MAX_DECOMPRESSED_BYTES)?))
+    Ok((opencl, inner.required(".acl.gbs.gz")?))
 }
 
 fn expand(gzip: &[u8], limit: u64) -> Result<Vec<u8>, ParseError> {
-    let damaged = |error| ParseError::Aocx(format!("cannot decompress section .acl.gbs.gz: {error}"));
-    let mut decoder = MultiGzDecoder::new(gzip).take(limit + 1);
-    let mut gbs = Vec::new();
-    decoder.by_ref().take(gbs::HEADER_BYTES as u64).read_to_end(&mut gbs).map_err(damaged)?;
-    gbs::metadata_length(&gbs).map_err(|error| ParseError::Embedded(error.into()))?;
-
+    let (mut gbs, mut rest) = open(gzip, limit)?;
     // gzip ends with the expanded size. It can lie, so it serves only to refuse without spending memory.
     if gzip.last_chunk().is_some_and(|size| u64::from(u32::from_le_bytes(*size)) > limit) {
         // The end of a cut stream reads as a huge size too, and deserves its own message.
-        std::io::copy(&mut decoder, &mut std::io::sink()).map_err(damaged)?;
+        io::copy(&mut rest, &mut io::sink()).map_err(damaged)?;
         return Err(ParseError::ExpandsTooFar);
     }
-    decoder.read_to_end(&mut gbs).map_err(damaged)?;
+    rest.read_to_end(&mut gbs).map_err(damaged)?;
     if gbs.len() as u64 > limit { Err(ParseError::ExpandsTooFar) } else { Ok(gbs) }
 }
 
-struct Elf<'a> {
-    file: object::File<'a>,
-    place: &'static str,
+/// Returns the start of the GBS and its size.
+fn measure(gzip: impl BufRead, limit: u64) -> Result<(Vec<u8>, u64), ParseError> {
+    let (mut start, mut rest) = open(gzip, limit)?;
+    rest.by_ref().take(gbs::START_BYTES as u64).read_to_end(&mut start).map_err(damaged)?;
+    let size = start.len() as u64 + io::copy(&mut rest, &mut io::sink()).map_err(damaged)?;
+    if size > limit { Err(ParseError::ExpandsTooFar) } else { Ok((start, size)) }
 }
 
-impl<'a> Elf<'a> {
-    fn parse(bytes: &'a [u8], place: &'static str) -> Result<Self, ParseError> {
-        match object::File::parse(bytes) {
-            Ok(file) => Ok(Self { file, place }),
-            Err(error) => Err(ParseError::Aocx(format!("{place} is truncated or not ELF: {error}"))),
-        }
-    }
+/// Returns the checked header of the GBS, and a reader of the rest that ends one byte over the limit.
+fn open(gzip: impl BufRead, limit: u64) -> Result<(Vec<u8>, impl Read), ParseError> {
+    let mut decoder = MultiGzDecoder::new(gzip).take(limit + 1);
+    let mut header = Vec::new();
+    decoder.by_ref().take(gbs::HEADER_BYTES as u64).read_to_end(&mut header).map_err(damaged)?;
+    gbs::metadata_length(&header).map_err(embedded)?;
+    Ok((header, decoder))
+}
 
-    fn section(&self, name: &str) -> Result<Option<&'a [u8]>, ParseError> {
-        let data = self.file.section_by_name(name).map(|section| section.data()).transpose();
-        data.map_err(|error| ParseError::Aocx(format!("section {name} is truncated: {error}")))
-    }
+fn damaged(error: io::Error) -> ParseError {
+    ParseError::Aocx(format!("cannot decompress section .acl.gbs.gz: {error}"))
+}
 
-    fn required(&self, name: &str) -> Result<&'a [u8], ParseError> {
-        self.section(name)?.ok_or_else(|| ParseError::Aocx(format!("{} has no section {name}", self.place)))
-    }
-
-    fn text(&self, name: &str) -> Result<Option<String>, ParseError> {
-        const MAX_BYTES: usize = 1024;
-        let bytes = self.section(name)?.unwrap_or_default();
-        let text = String::from_utf8_lossy(&bytes[..bytes.len().min(MAX_BYTES)]);
-        let text = text.trim_matches(|c: char| c == '\0' || c.is_whitespace());
-        Ok((!text.is_empty()).then(|| excerpt(text)))
-    }
+pub(crate) fn embedded(error: ParseError) -> ParseError {
+    ParseError::Embedded(error.into())
 }
 
 #[cfg(test)]
@@ -109,6 +115,18 @@ mod tests {
     }
 
     #[test]
+    fn a_section_table_too_large_to_hold_is_refused() {
+        // With a count of zero in the header, the size of the first section is the count.
+        let mut file = samples::elf(&[]);
+        let table = file.len() - 80;
+        file[48] = 0;
+        file[table + 20..table + 24].copy_from_slice(&200_000_u32.to_le_bytes());
+        file.resize(table + 40 * 200_000, 0);
+        let error = Bitstream::parse(file).unwrap_err().to_string();
+        assert_eq!(error, "invalid AOCX: its ELF tables take more than the limit of 4 MiB");
+    }
+
+    #[test]
     fn expansion_stops_at_the_limit_whatever_size_the_stream_claims() {
         let gbs = samples::gbs(&[0; 100_000]);
         let honest = samples::gzip(&gbs);
@@ -116,6 +134,7 @@ mod tests {
         assert_eq!(expand(&honest, gbs.len() as u64).unwrap(), gbs);
         for gzip in [honest, understated] {
             assert_eq!(expand(&gzip, gbs.len() as u64 - 1), Err(ParseError::ExpandsTooFar));
+            assert_eq!(measure(&gzip[..], gbs.len() as u64 - 1), Err(ParseError::ExpandsTooFar));
         }
     }
 

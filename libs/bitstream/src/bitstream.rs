@@ -1,4 +1,4 @@
-//! A checked bitstream, whatever its format.
+//! A checked bitstream that can be loaded into a port.
 
 use std::{
     fmt,
@@ -14,6 +14,7 @@ use sha2::{Digest as _, Sha256};
 use crate::{
     Error, MAX_FILE_BYTES, OpenCl, ParseError, UserClocks, aocx,
     gbs::{self, Gbs},
+    xclbin,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
@@ -21,6 +22,7 @@ use crate::{
 pub enum Format {
     Gbs,
     Aocx,
+    Xclbin,
 }
 
 impl Format {
@@ -28,12 +30,19 @@ impl Format {
         match self {
             Self::Gbs => "gbs",
             Self::Aocx => "aocx",
+            Self::Xclbin => "xclbin",
         }
     }
 
     /// Content decides, not the file's name.
-    fn detect(start: &[u8]) -> Result<Self, ParseError> {
-        if start.starts_with(aocx::MAGIC) { Ok(Self::Aocx) } else { gbs::metadata_length(start).map(|_| Self::Gbs) }
+    pub(crate) fn detect(start: &[u8]) -> Result<Self, ParseError> {
+        if start.starts_with(aocx::MAGIC) {
+            Ok(Self::Aocx)
+        } else if start.starts_with(xclbin::MAGIC) {
+            Ok(Self::Xclbin)
+        } else {
+            gbs::metadata_length(start).map(|_| Self::Gbs)
+        }
     }
 }
 
@@ -61,7 +70,9 @@ impl Bitstream {
 
         let mut bytes = Vec::new();
         file.by_ref().take(gbs::HEADER_BYTES as u64).read_to_end(&mut bytes).map_err(Error::io(path))?;
-        Format::detect(&bytes).map_err(invalid)?;
+        if Format::detect(&bytes).map_err(invalid)? == Format::Xclbin {
+            return Err(invalid(ParseError::LoadedByWorkload));
+        }
         bytes.try_reserve_exact(size as usize).map_err(|error| Error::io(path)(error.into()))?;
         // The file may be growing.
         file.take(MAX_FILE_BYTES).read_to_end(&mut bytes).map_err(Error::io(path))?;
@@ -72,11 +83,12 @@ impl Bitstream {
         let file = bytes.into();
         check_size(file.len() as u64)?;
         let (gbs, wrapped) = match Format::detect(&file)? {
-            Format::Gbs => (gbs::parse(&file)?, None),
+            Format::Gbs => (gbs::parse(&file, file.len() as u64)?, None),
             Format::Aocx => {
                 let (opencl, inner) = aocx::unpack(&file)?;
-                (gbs::parse(&inner).map_err(|error| ParseError::Embedded(error.into()))?, Some((opencl, inner)))
+                (gbs::parse(&inner, inner.len() as u64).map_err(aocx::embedded)?, Some((opencl, inner)))
             }
+            Format::Xclbin => return Err(ParseError::LoadedByWorkload),
         };
         Ok(Self { digest: Digest(Sha256::digest(&file).into()), file, gbs, wrapped })
     }
@@ -149,12 +161,12 @@ impl fmt::Debug for Bitstream {
     }
 }
 
-fn check_size(size: u64) -> Result<(), ParseError> {
+pub(crate) fn check_size(size: u64) -> Result<(), ParseError> {
     if size > MAX_FILE_BYTES { Err(ParseError::TooLarge(size)) } else { Ok(()) }
 }
 
 /// Looks before it opens, because opening a device can reset it. `O_NONBLOCK` covers a FIFO swapped in meanwhile.
-fn open_regular(path: &Path) -> Result<(File, u64), Error> {
+pub(crate) fn open_regular(path: &Path) -> Result<(File, u64), Error> {
     let size = |metadata: fs::Metadata| match metadata.is_file() {
         true => Ok(metadata.len()),
         false => Err(Error::NotAFile { path: path.to_owned() }),

@@ -41,7 +41,7 @@ pub enum ParseError {
     Empty,
     #[error("the file has {0} bytes, over the limit of {limit} MiB", limit = MAX_FILE_BYTES >> 20)]
     TooLarge(u64),
-    #[error("not a GBS or AOCX bitstream: it starts with \"{}\"", .0.escape_ascii())]
+    #[error("not a GBS, AOCX or xclbin bitstream: it starts with \"{}\"", .0.escape_ascii())]
     UnknownFormat(Vec<u8>),
     #[error("this is a flash update ({0}), which fpgasupdate writes; only a GBS or AOCX can be loaded into a port")]
     FlashUpdate(&'static str),
@@ -59,4 +59,8 @@ pub enum ParseError {
     ExpandsTooFar,
     #[error("in the AOCX's section .acl.gbs.gz: {0}")]
     Embedded(Box<ParseError>),
+    #[error("invalid xclbin: {0}")]
+    Xclbin(String),
+    #[error("this is an xclbin, which the workload loads itself; only a GBS or AOCX can be loaded into a port")]
+    LoadedByWorkload,
 }

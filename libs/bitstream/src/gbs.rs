@@ -21,6 +21,9 @@ const BLOCK1_MAGIC: [u8; 4] = 0xf27f_28d7_u32.to_le_bytes();
 const BLOCK0_BYTES: usize = 128;
 const BLOCK1_BYTES: usize = 896;
 
+/// No check looks further into a file than this.
+pub(crate) const START_BYTES: usize = HEADER_BYTES + MAX_METADATA_BYTES + BLOCK0_BYTES + BLOCK1_MAGIC.len();
+
 /// The frequencies that a function was built for.
 #[derive(Clone, Copy, Debug, PartialEq, serde::Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -37,13 +40,17 @@ impl fmt::Display for UserClocks {
     }
 }
 
-pub(crate) struct Gbs {
+/// What a GBS says about itself.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Gbs {
     pub interface: InterfaceId,
+    /// What a port's `afu_id` reads once this is loaded.
     pub afu: AfuId,
     pub name: Option<String>,
     pub user_clocks: Option<UserClocks>,
     pub signed: bool,
-    pub payload_offset: usize,
+    pub payload_bytes: u64,
+    pub(crate) payload_offset: usize,
 }
 
 #[derive(Deserialize)]
@@ -102,9 +109,10 @@ fn identify(start: &[u8]) -> ParseError {
     }
 }
 
-pub(crate) fn parse(file: &[u8]) -> Result<Gbs, ParseError> {
-    let payload_offset = HEADER_BYTES + metadata_length(file)?;
-    let json = file.get(HEADER_BYTES..payload_offset).ok_or(ParseError::Truncated("in the metadata"))?;
+/// Checks a file of `size` bytes by its `start`, which is all of it or at least [`START_BYTES`].
+pub(crate) fn parse(start: &[u8], size: u64) -> Result<Gbs, ParseError> {
+    let payload_offset = HEADER_BYTES + metadata_length(start)?;
+    let json = start.get(HEADER_BYTES..payload_offset).ok_or(ParseError::Truncated("in the metadata"))?;
     let Metadata { afu_image: image, signature } =
         serde_json::from_slice(json).map_err(|error| ParseError::Metadata(error.to_string()))?;
     let [cluster] = <[Cluster; 1]>::try_from(image.accelerator_clusters).map_err(|clusters| {
@@ -120,8 +128,8 @@ pub(crate) fn parse(file: &[u8]) -> Result<Gbs, ParseError> {
         }
     }
 
-    let payload = &file[payload_offset..];
-    check_payload(payload)?;
+    let (payload, payload_bytes) = (&start[payload_offset..], size.saturating_sub(payload_offset as u64));
+    check_payload(payload, payload_bytes)?;
     let (high_mhz, low_mhz) = (megahertz(&image.clock_frequency_high), megahertz(&image.clock_frequency_low));
     Ok(Gbs {
         interface: image.interface_uuid,
@@ -129,18 +137,19 @@ pub(crate) fn parse(file: &[u8]) -> Result<Gbs, ParseError> {
         name: cluster.name.as_deref().map(excerpt),
         user_clocks: high_mhz.or(low_mhz).map(|_| UserClocks { high_mhz, low_mhz }),
         signed: signature.is_some() || payload.starts_with(&BLOCK0_MAGIC),
+        payload_bytes,
         payload_offset,
     })
 }
 
 /// The header gives no payload length, so only the padding of a signed payload can reveal a cut.
-fn check_payload(payload: &[u8]) -> Result<(), ParseError> {
+fn check_payload(payload: &[u8], size: u64) -> Result<(), ParseError> {
     if payload.is_empty() {
         return Err(ParseError::Truncated("before the payload"));
     }
     let in_blocks = payload.starts_with(&BLOCK0_MAGIC)
         && payload.get(BLOCK0_BYTES..BLOCK0_BYTES + 4).is_none_or(|magic| magic == BLOCK1_MAGIC);
-    if in_blocks && (payload.len() <= BLOCK0_BYTES + BLOCK1_BYTES || !payload.len().is_multiple_of(BLOCK0_BYTES)) {
+    if in_blocks && (size <= (BLOCK0_BYTES + BLOCK1_BYTES) as u64 || !size.is_multiple_of(BLOCK0_BYTES as u64)) {
         return Err(ParseError::Truncated("in the signed payload"));
     }
     Ok(())
@@ -187,7 +196,7 @@ mod tests {
         assert_eq!(error(b""), ParseError::Empty);
         assert_eq!(error(b"\x19\xfd\xea\xb6\0\0\0\0\x01"), ParseError::FlashUpdate("BMC firmware"));
         assert_eq!(error(b"\x80\x86\x1f\x1d0123456789abcdefpayload"), ParseError::LegacyHeader);
-        assert_eq!(error(b"<html>\n").to_string(), r#"not a GBS or AOCX bitstream: it starts with "<html>\n""#);
+        assert_eq!(error(b"<html>\n").to_string(), r#"not a GBS, AOCX or xclbin bitstream: it starts with "<html>\n""#);
         assert_eq!(error(&[&MAGIC[..], &[0, 32, 0, 0]].concat()), ParseError::MetadataLength(8192));
     }
 

@@ -1,21 +1,28 @@
-//! Reads FPGA bitstream files, and finds them in a node's bitstream directory.
+//! Reads FPGA bitstream files, finds them in a node's bitstream directory, and moves them through OCI registries.
 //!
-//! A file is read once. Its digest, its IDs and its payload all come from that one copy, so replacing the file
-//! meanwhile cannot make a card load other bytes than those that were checked.
+//! A file to be loaded is read once. Its digest, its IDs and its payload all come from that one copy, so replacing
+//! the file meanwhile cannot make a card load other bytes than those that were checked.
 
 mod aocx;
 mod bitstream;
+pub mod cache;
+mod description;
+mod elf;
 mod error;
 mod gbs;
+pub mod registry;
 #[cfg(test)]
 mod samples;
 mod store;
+mod xclbin;
 
 pub use aocx::OpenCl;
 pub use bitstream::{Bitstream, Format};
+pub use description::Description;
 pub use error::{Error, ParseError};
-pub use gbs::UserClocks;
+pub use gbs::{Gbs, UserClocks};
 pub use store::{Installation, Store};
+pub use xclbin::Xclbin;
 
 /// The largest file that is read.
 pub const MAX_FILE_BYTES: u64 = 512 << 20;

@@ -59,6 +59,21 @@ pub fn elf(sections: &[(&str, &[u8])]) -> Vec<u8> {
     file
 }
 
+/// An unsigned xclbin with one section.
+pub fn xclbin(uuid: u128, vbnv: &str, section: &[u8]) -> Vec<u8> {
+    let mut file = vec![0; 496];
+    let mut put = |at: usize, bytes: &[u8]| file[at..at + bytes.len()].copy_from_slice(bytes);
+    put(0, b"xclbin2\0\xff\xff\xff\xff");
+    put(304, &(496 + section.len() as u64).to_le_bytes());
+    put(328, &[7, 0, 2, 16]);
+    put(352, vbnv.as_bytes());
+    put(416, &uuid.to_be_bytes());
+    put(448, &[1]);
+    put(480, &496_u64.to_le_bytes());
+    put(488, &(section.len() as u64).to_le_bytes());
+    [&file, section].concat()
+}
+
 pub fn seeded() -> ProptestConfig {
     ProptestConfig { cases: 512, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() }
 }

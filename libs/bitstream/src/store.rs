@@ -95,7 +95,8 @@ impl Store {
         [Format::Gbs, Format::Aocx].map(|format| self.path(interface, id, format))
     }
 
-    fn path(&self, interface: InterfaceId, id: AfuId, format: Format) -> PathBuf {
+    /// Where the file for a function belongs.
+    pub fn path(&self, interface: InterfaceId, id: AfuId, format: Format) -> PathBuf {
         self.dir.join(format!("{interface}/{id}.{}", format.extension()))
     }
 }

@@ -1,0 +1,283 @@
+//! A node's downloaded bitstream files, by digest.
+//!
+//! A file is `sha256/<hex>` in the cache's directory, and gets that name only once it is verified and synced. Its
+//! modification time is its last use, so the directory is the whole state. One process uses a directory at a time.
+
+mod index;
+#[cfg(test)]
+mod tests;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+    fs::{self, File, Permissions},
+    io,
+    os::unix::fs::PermissionsExt,
+    path::{Path, PathBuf},
+    sync::{Arc, Weak},
+    time::{Duration, Instant, SystemTime},
+};
+
+use gatefold_model::id::Digest;
+use parking_lot::Mutex;
+use tokio::task::{JoinError, spawn_blocking};
+use tracing::Instrument;
+
+use self::index::Index;
+pub use crate::registry::Error;
+use crate::registry::{Access, Reference, Registry};
+
+const PARTIAL: &str = "partial";
+/// How long a download may wait to learn its [`Source`], since others wait for it in turn.
+pub const SOURCE_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// Where a file can be downloaded.
+#[derive(Clone, Debug)]
+pub struct Source {
+    pub reference: Reference,
+    pub size: u64,
+    pub access: Access,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Stats {
+    /// Requests that needed no download of their own.
+    pub hits: u64,
+    /// Requests that began a download, whatever came of it.
+    pub misses: u64,
+    pub entries: u64,
+    pub bytes: u64,
+}
+
+#[derive(Clone)]
+pub struct Cache(Arc<Shared>);
+
+struct Shared {
+    dir: PathBuf,
+    max_bytes: u64,
+    /// Files are named and unlinked under this lock, so it agrees with the directory.
+    index: Mutex<Index>,
+    /// Only the holder of a digest's turn downloads it.
+    turns: Mutex<BTreeMap<Digest, Weak<tokio::sync::Mutex<()>>>>,
+}
+
+impl Cache {
+    /// Takes over what an earlier run left, without reading the files.
+    ///
+    /// Nothing is evicted before the next download, even under a lowered limit: what is in use is not known yet.
+    pub fn open(dir: impl AsRef<Path>, max_bytes: u64) -> Result<Self, Error> {
+        let dir = dir.as_ref().join("sha256");
+        let index = scan(&dir)
+            .map_err(|error| Error::Storage(format!("cannot open the bitstream cache {}: {error}", dir.display())))?;
+        Ok(Self(Arc::new(Shared { dir, max_bytes, index: Mutex::new(index), turns: Mutex::default() })))
+    }
+
+    /// Returns the file, downloading it if need be. `source` is polled only then.
+    ///
+    /// Callers that want one digest wait for one download. If that fails, the next tries with its own source. A download
+    /// outlives a caller that gives up, so a file too large for one deadline is there for a later attempt.
+    pub async fn get(
+        &self,
+        digest: Digest,
+        source: impl Future<Output = Result<Source, String>> + Send + 'static,
+    ) -> Result<Cached, Error> {
+        if let Some(cached) = self.hit(digest) {
+            return Ok(cached);
+        }
+        let turn = self.turn(digest).lock_owned().await;
+        if let Some(cached) = self.hit(digest) {
+            return Ok(cached);
+        }
+        self.0.index.lock().misses += 1;
+        let cache = self.clone();
+        let pull = async move {
+            let _turn = turn;
+            let result = cache.pull(digest, source).await;
+            result.inspect_err(|error| tracing::warn!(%digest, %error, "cannot download a bitstream"))
+        };
+        tokio::spawn(pull.in_current_span()).await.map_err(interrupted)?
+    }
+
+    /// Replaces the set of files that are never evicted, besides those of a live [`Cached`]. They need not be here yet.
+    pub fn keep(&self, digests: BTreeSet<Digest>) {
+        self.0.index.lock().kept = digests;
+    }
+
+    pub fn contains(&self, digest: Digest) -> bool {
+        self.0.index.lock().size_of(digest).is_some()
+    }
+
+    /// Removes a file that proved corrupt, even if it is in use. The next [`Self::get`] downloads it again.
+    pub fn discard(&self, digest: Digest) {
+        let mut index = self.0.index.lock();
+        index.remove(digest);
+        if let Err(error) = unlink(&self.path(digest)) {
+            tracing::warn!(%digest, %error, "cannot remove a corrupt bitstream");
+        }
+    }
+
+    pub fn stats(&self) -> Stats {
+        let index = self.0.index.lock();
+        Stats { hits: index.hits, misses: index.misses, entries: index.entries(), bytes: index.bytes() }
+    }
+
+    fn path(&self, digest: Digest) -> PathBuf {
+        self.0.dir.join(digest.hex())
+    }
+
+    fn hit(&self, digest: Digest) -> Option<Cached> {
+        let mut index = self.0.index.lock();
+        let size = index.size_of(digest)?;
+        let intact = |file: &File| file.metadata().is_ok_and(|metadata| metadata.len() == size);
+        let Some(file) = File::open(self.path(digest)).ok().filter(intact) else {
+            tracing::warn!(%digest, "a cached bitstream was removed or changed");
+            index.remove(digest);
+            return None;
+        };
+        // A failure costs only the order of eviction after a restart.
+        let _ = file.set_modified(SystemTime::now());
+        index.hits += 1;
+        Some(self.hand_out(&mut index, digest, size, None))
+    }
+
+    fn hand_out(&self, index: &mut Index, digest: Digest, size: u64, pull_time: Option<Duration>) -> Cached {
+        index.touch(digest, size);
+        index.pin(digest);
+        Cached { cache: self.clone(), digest, path: self.path(digest), pull_time }
+    }
+
+    fn turn(&self, digest: Digest) -> Arc<tokio::sync::Mutex<()>> {
+        let mut turns = self.0.turns.lock();
+        turns.retain(|_, turn| turn.strong_count() > 0);
+        let turn = turns.get(&digest).and_then(Weak::upgrade).unwrap_or_default();
+        turns.insert(digest, Arc::downgrade(&turn));
+        turn
+    }
+
+    async fn pull(
+        &self,
+        digest: Digest,
+        source: impl Future<Output = Result<Source, String>>,
+    ) -> Result<Cached, Error> {
+        let source = tokio::time::timeout(SOURCE_TIMEOUT, source).await;
+        let source = source.unwrap_or_else(|_| Err(format!("no source for {digest} was named in {SOURCE_TIMEOUT:?}")));
+        let Source { reference, size, access } = source.map_err(Error::Unreachable)?;
+        let (registry, cache, began) = (Registry::new(access)?, self.clone(), Instant::now());
+        let room = spawn_blocking(move || cache.make_room(digest, size)).await.map_err(interrupted)??;
+        registry.download(&reference, digest, size, &room.partial).await?;
+        let cached = spawn_blocking(move || room.commit(began.elapsed())).await.map_err(interrupted)??;
+        tracing::info!(%reference, %digest, size, "cached a bitstream");
+        Ok(cached)
+    }
+
+    fn make_room(&self, digest: Digest, size: u64) -> Result<Room, Error> {
+        // Freeing a large file is slow, and happens at its last close. These close after the lock is released.
+        let mut evicted = Vec::new();
+        let (mut index, max_bytes) = (self.0.index.lock(), self.0.max_bytes);
+        let victims = index.victims(size, max_bytes).map_err(|in_use| {
+            Error::Storage(format!(
+                "the bitstream cache has no room for {size} bytes: its limit is {max_bytes}, and {in_use} are in use"
+            ))
+        })?;
+        for victim in victims {
+            let path = self.path(victim);
+            evicted.push(File::open(&path));
+            unlink(&path).map_err(|error| Error::Storage(format!("cannot evict {}: {error}", path.display())))?;
+            index.remove(victim);
+            tracing::info!(digest = %victim, "evicted a bitstream");
+        }
+        index.reserved += size;
+        Ok(Room { cache: self.clone(), digest, reserved: size, partial: self.path(digest).with_extension(PARTIAL) })
+    }
+}
+
+/// Space set aside for one download. Dropping it gives the space back.
+struct Room {
+    cache: Cache,
+    digest: Digest,
+    reserved: u64,
+    partial: PathBuf,
+}
+
+impl Room {
+    fn commit(mut self, pull_time: Duration) -> Result<Cached, Error> {
+        let path = self.cache.path(self.digest);
+        // Containers that run as any user get hard links to it.
+        fs::set_permissions(&self.partial, Permissions::from_mode(0o444)).map_err(Error::storage(&path))?;
+        let cached = {
+            let mut index = self.cache.0.index.lock();
+            fs::rename(&self.partial, &path).map_err(Error::storage(&path))?;
+            let size = std::mem::take(&mut self.reserved);
+            index.reserved -= size;
+            self.cache.hand_out(&mut index, self.digest, size, Some(pull_time))
+        };
+        File::open(&self.cache.0.dir).and_then(|dir| dir.sync_all()).map_err(Error::storage(&path))?;
+        Ok(cached)
+    }
+}
+
+impl Drop for Room {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.partial);
+        self.cache.0.index.lock().reserved -= self.reserved;
+    }
+}
+
+/// A file in the cache, which is not evicted while this lives.
+pub struct Cached {
+    cache: Cache,
+    digest: Digest,
+    path: PathBuf,
+    pull_time: Option<Duration>,
+}
+
+impl Cached {
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// How long the download took, if the call that returned this made it.
+    pub fn pull_time(&self) -> Option<Duration> {
+        self.pull_time
+    }
+}
+
+impl Drop for Cached {
+    fn drop(&mut self) {
+        self.cache.0.index.lock().unpin(self.digest);
+    }
+}
+
+impl fmt::Debug for Cached {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Cached").field(&self.path).finish()
+    }
+}
+
+/// Indexes the files in `dir`, and removes unfinished ones. Anything else there is not ours, and stays.
+fn scan(dir: &Path) -> io::Result<Index> {
+    fs::create_dir_all(dir)?;
+    let mut found = Vec::new();
+    for entry in fs::read_dir(dir)? {
+        let entry = entry?;
+        let (path, metadata) = (entry.path(), entry.metadata()?);
+        let digest = format!("sha256:{}", path.file_stem().unwrap_or_default().display()).parse::<Digest>();
+        match (digest, path.extension()) {
+            (Ok(digest), None) if metadata.is_file() => found.push((metadata.modified()?, digest, metadata.len())),
+            (Ok(_), Some(extension)) if extension == PARTIAL => unlink(&path)?,
+            _ => {}
+        }
+    }
+    found.sort();
+    let mut index = Index::default();
+    found.into_iter().for_each(|(_, digest, size)| index.touch(digest, size));
+    Ok(index)
+}
+
+fn unlink(path: &Path) -> io::Result<()> {
+    fs::remove_file(path).or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
+}
+
+fn interrupted(error: JoinError) -> Error {
+    Error::Unreachable(format!("the download was interrupted: {error}"))
+}
