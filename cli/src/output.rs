@@ -9,6 +9,7 @@ use anyhow::{Context, Result};
 use comfy_table::{Table, presets};
 use gatefold_model::inventory::Health;
 use serde::Serialize;
+use serde_json::{Value, json};
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum Format {
@@ -33,6 +34,34 @@ impl Output {
             Format::Yaml => write(yaml(value)?),
         }
     }
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum ObjectFormat {
+    Yaml,
+    Json,
+}
+
+/// For Kubernetes objects, which are printed so that kubectl can read them.
+#[derive(clap::Args)]
+pub struct ObjectOutput {
+    /// Output format
+    #[arg(short, long = "output", value_name = "FORMAT", default_value = "yaml")]
+    output: ObjectFormat,
+}
+
+impl ObjectOutput {
+    pub fn print(&self, objects: &[Value]) -> Result<()> {
+        write(match (self.output, objects) {
+            (ObjectFormat::Yaml, _) => documents(objects)?,
+            (ObjectFormat::Json, [only]) => json(only)?,
+            (ObjectFormat::Json, _) => json(&json!({"apiVersion": "v1", "kind": "List", "items": objects}))?,
+        })
+    }
+}
+
+pub fn documents(objects: &[Value]) -> Result<String> {
+    Ok(objects.iter().map(yaml).collect::<Result<Vec<_>>>()?.join("---\n"))
 }
 
 pub fn json(value: &impl Serialize) -> Result<String> {

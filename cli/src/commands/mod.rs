@@ -4,12 +4,14 @@ mod bitstream;
 mod card;
 mod completion;
 mod inventory;
+mod render;
 mod translate;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
     Inventory(inventory::Inventory),
     Translate(translate::Translate),
+    Render(render::Render),
     /// Inspect and install bitstream files
     #[command(subcommand)]
     Bitstream(bitstream::Command),
@@ -24,6 +26,7 @@ impl Command {
         match self {
             Self::Inventory(command) => command.run(),
             Self::Translate(command) => command.run(),
+            Self::Render(command) => command.run(),
             Self::Bitstream(command) => command.run(),
             Self::Card(command) => command.run(),
             Self::Completion(command) => command.run(),
