@@ -1,0 +1,347 @@
+//! Installing, upgrading and removing Gatefold, with its images running as pods.
+
+use std::{collections::BTreeSet, fs};
+
+use anyhow::{Context, Result, ensure};
+use base64::{Engine, prelude::BASE64_STANDARD};
+use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
+use serde_json::{Value, json};
+
+use crate::{
+    Testbed,
+    bitstream::Gbs,
+    chart::{Admissions, Release, VERSION},
+    checkout,
+    cluster::{Level, NODE},
+    daemons::SYSTEM_NAMESPACE,
+    ids::{ARRIA10, NLB0, NLB0_RESOURCE, NLB3},
+    kubectl::condition,
+    manifest::{Container, MAIN, Pod, function, list, region},
+    net,
+    process::run,
+    runner::Suite,
+    simulator::CardSpec,
+    testbed::Setup,
+    tests,
+    wait::{eventually, eventually_eq},
+};
+
+pub const SUITE: Suite = Suite {
+    name: "install",
+    setup: Setup { level: Level::NodeWithServices, cards: true, gatefold: None },
+    // In this order, most find the install that they need already there.
+    tests: tests![
+        controllers_that_start_together_agree_on_one_ca,
+        values_are_checked_and_rendered_the_same_each_time,
+        the_plain_manifests_install_with_kubectl,
+        a_first_install_runs_a_preprogrammed_pod_with_no_privileged_part,
+        applying_the_chart_again_leaves_the_ca_bundles_alone,
+        a_sidecar_that_a_later_webhook_adds_is_translated,
+        every_metric_in_the_alert_rules_is_exported,
+        only_the_viewer_role_gives_people_access_and_only_to_read,
+        with_no_webhook_replica_only_fpga_pods_are_refused,
+        a_privileged_agent_programs_a_card_for_a_region_pod,
+        a_secret_of_the_users_own_is_served_and_reloaded,
+        objects_outlast_adoption_an_upgrade_of_the_crds_and_uninstalling,
+    ],
+};
+
+fn controllers_that_start_together_agree_on_one_ca(bed: &Testbed) -> Result<()> {
+    Release::absent(bed)?;
+    let kube = &bed.kube;
+    // Their first requests then arrive at once.
+    bed.cluster.api_server.pause()?;
+    let mut controllers = Vec::new();
+    for index in 0..4 {
+        let (address, health) = (net::free_address()?, net::free_address()?);
+        let flags = [
+            format!("--kubeconfig={}", kube.kubeconfig),
+            format!("--namespace={}", kube.namespace),
+            format!("--listen={address}"),
+            format!("--health-listen={health}"),
+        ];
+        let process = bed.sandbox.spawn(&format!("gatefold-controller-{index}"), "gatefold-controller", &flags)?;
+        process.wait_for("a controller to start", || net::get(health, "/healthz").map(drop))?;
+        controllers.push((process, address));
+    }
+    bed.cluster.api_server.resume()?;
+
+    let published = || kube.run(&["get", "configmap/gatefold-ca", r"--output=jsonpath={.data.ca\.crt}"]);
+    let bundle = eventually("a CA", published)?;
+    assert_eq!(bundle.matches("BEGIN CERTIFICATE").count(), 1);
+    let (ca, name) = (bed.sandbox.write("agreed-ca", &bundle)?, format!("gatefold-controller.{}.svc", kube.namespace));
+    let mut creations = 0;
+    for (process, address) in &controllers {
+        let call = ["-cacert", &ca, "-authority", &name, &address.to_string(), "list"];
+        eventually("a controller to serve under that CA", || run("grpcurl", &call))?;
+        creations += process.log()?.matches("wrote the Secret gatefold-ca").count();
+    }
+    assert_eq!((creations, published()?), (1, bundle));
+    Ok(())
+}
+
+fn values_are_checked_and_rendered_the_same_each_time(bed: &Testbed) -> Result<()> {
+    let chart = checkout("deploy/chart").display().to_string();
+    let render = |values: &str| bed.kube.helm(&["template", "gatefold", &chart, "--set", values]);
+    let cert_manager = "certificates.source=certManager,certificates.certManager.issuerRef.name=ours";
+    for values in ["mode=af", cert_manager] {
+        let rendered = render(values)?;
+        assert!(rendered == render(values)? && !rendered.contains("caBundle:") && !rendered.contains("PRIVATE KEY"));
+        assert_eq!(rendered.contains("secrets]"), values != cert_manager);
+    }
+    for (values, privileged, between_tenants) in [
+        ("mode=af", false, "driver"),
+        ("agent.privileged=true", true, "reset"),
+        ("agent.betweenTenants=reset", true, "reset"),
+        ("mode=region,agent.betweenTenants=driver", true, "driver"),
+        ("mode=regiondevel", true, "reset"),
+    ] {
+        let rendered = render(values)?;
+        assert_eq!(rendered.contains("privileged: true"), privileged, "{values}");
+        assert!(rendered.contains(&format!("--between-tenants={between_tenants}")), "{values}");
+    }
+    for (values, cause) in [
+        ("mode=fast", "/mode"),
+        ("agent.hostroot=/", "hostroot"),
+        ("tlsMinVersion=1.1", "/tlsMinVersion"),
+        ("guardedDomains={amd.com/}", "/guardedDomains"),
+        ("certificates.source=user", "certificates.user."),
+        ("certificates.source=certManager", "issuerRef.name"),
+    ] {
+        let error = render(values).err().with_context(|| format!("{values} was accepted"))?;
+        assert!(error.root_cause().to_string().contains(cause), "{error:#}");
+    }
+    Ok(())
+}
+
+fn the_plain_manifests_install_with_kubectl(bed: &Testbed) -> Result<()> {
+    let (release, folder) = (Release::absent(bed)?, checkout("deploy").display().to_string());
+    let apply = || release.system.run(&["apply", "--server-side", "--kustomize", &folder]);
+    apply()?;
+    release.wait_until_settled()?;
+    let (admissions, bundles) = (Admissions::prepare(bed)?, release.webhook_bundles()?);
+    admissions.throughout(apply)?;
+    assert_eq!(release.webhook_bundles()?, bundles);
+    release.system.run(&["delete", "--filename", &format!("{folder}/manifests/gatefold.yaml")])?;
+    release.wait_until_gone()?;
+    bed.kube.get("acceleratorfunction/nlb0").map(drop)
+}
+
+fn a_first_install_runs_a_preprogrammed_pod_with_no_privileged_part(bed: &Testbed) -> Result<()> {
+    let release = Release::absent(bed)?;
+    release.upgrade(&json!({}), &["--wait"])?;
+    assert_eq!(bed.kube.run(&["get", "fpganodes", "--output=name"])?, "", "a node without cards is left alone");
+
+    let card = bed.cards()?.plug(CardSpec::dfl("0000:3b:00.0"))?;
+    Admissions::prepare(bed)?;
+    bed.kube.start(&Pod::requesting("user", "nlb0"))?;
+    assert_eq!(bed.devices_in("user", MAIN)?, [card.device_id(0)]);
+    assert_eq!(card.port(0)?.opens, 0);
+    bed.kube.wait_for_condition("acceleratorfunction/nlb0", "Ready")?;
+    bed.kube.wait_for_condition(&format!("fpganode/{NODE}"), "Ready")?;
+    let mode = || Ok(bed.kube.get(&format!("node/{NODE}"))?["metadata"]["labels"]["gatefold.dev/mode"].clone());
+    eventually_eq("the node's label", "af", mode)?;
+    let inventory = release.system.run(&["exec", "daemonset/gatefold-agent", "--", "kubectl-fpga", "inventory"])?;
+    assert!(inventory.contains(&card.address), "{inventory}");
+    card.overheat()?;
+    let events = || bed.kube.run(&["get", "events", "-A", "--field-selector=involvedObject.kind=FpgaNode", "-o=name"]);
+    eventually("an Event about the card", || events()?.lines().next().map(drop).context("there is none"))?;
+
+    let restricted = bed.namespace("restricted")?;
+    restricted.run(&["label", "namespace", &restricted.namespace, "pod-security.kubernetes.io/enforce=restricted"])?;
+    for replica in release.all_replicas()? {
+        let (log, mut spec) = (release.log(&replica)?, replica.object["spec"].clone());
+        assert!(replica.restarts() == 0 && !log.contains("forbidden"), "{}: {log}", replica.name);
+        assert_eq!(spec["containers"][0]["securityContext"]["capabilities"], json!({"drop": ["ALL"]}));
+        assert_eq!(spec.to_string().contains("kube-api-access"), replica.name.starts_with("gatefold-controller"));
+        if !replica.name.starts_with("gatefold-agent") {
+            spec["serviceAccountName"] = "default".into();
+            restricted.admit(&json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "p"}, "spec": spec}))?;
+        }
+    }
+    Ok(())
+}
+
+fn applying_the_chart_again_leaves_the_ca_bundles_alone(bed: &Testbed) -> Result<()> {
+    let release = Release::installed(bed, &json!({}))?;
+    let admissions = Admissions::prepare(bed)?;
+    // The controller would put a bundle back, so only the generation shows that none was lost.
+    let kinds = "mutatingwebhookconfigurations,validatingwebhookconfigurations";
+    let generations = || bed.kube.run(&["get", kinds, "--output=jsonpath={.items[*].metadata.generation}"]);
+    let before = generations()?;
+    admissions.throughout(|| release.upgrade(&json!({}), &[]))?;
+    assert_eq!(generations()?, before);
+    let bundle = BASE64_STANDARD.encode(release.bundle()?);
+    assert_eq!(release.webhook_bundles()?, [&*bundle; 2]);
+    Ok(())
+}
+
+fn a_sidecar_that_a_later_webhook_adds_is_translated(bed: &Testbed) -> Result<()> {
+    Release::installed(bed, &json!({}))?;
+    Admissions::prepare(bed)?;
+    let configuration = bed.kube.get("mutatingwebhookconfiguration/gatefold")?;
+    assert_eq!(configuration["webhooks"][0]["reinvocationPolicy"], "IfNeeded");
+
+    let first = bed.kube.admit(&Pod::requesting("probe", "nlb0"))?["spec"]["containers"][0].clone();
+    let pod = Pod::new("probe").container(Container::new("added").limit("nlb0", 2)).container(Container(first.clone()));
+    let second = &bed.kube.admit(&pod)?["spec"]["containers"];
+    assert_eq!((&second[0]["resources"]["limits"], &second[1]), (&json!({NLB0_RESOURCE: "2"}), &first));
+    Ok(())
+}
+
+fn every_metric_in_the_alert_rules_is_exported(bed: &Testbed) -> Result<()> {
+    let release = Release::installed(bed, &json!({}))?;
+    bed.cards()?.plug(CardSpec::dfl("0000:5e:00.0"))?;
+    Admissions::prepare(bed)?;
+    let values = "--set=podMonitor.enabled=true,prometheusRule.enabled=true";
+    let rules = bed.kube.helm(&["template", &release.chart, values, "--show-only=templates/monitoring.yaml"])?;
+    let words = rules.split(|letter: char| !letter.is_ascii_alphanumeric() && letter != '_');
+    let metrics: BTreeSet<_> = words.filter(|word| word.starts_with("gatefold_")).collect();
+    assert!(metrics.len() >= 5, "{rules}");
+    let replicas = release.all_replicas()?;
+    metrics.into_iter().try_for_each(|name| {
+        eventually(name, || replicas.iter().find_map(|replica| replica.metric(name).ok()).context("no part has it"))
+            .map(drop)
+    })
+}
+
+fn only_the_viewer_role_gives_people_access_and_only_to_read(bed: &Testbed) -> Result<()> {
+    Release::installed(bed, &json!({}))?;
+    let kinds = bed.kube.run(&["get", "crds", "--output=jsonpath={.items[*].spec.names.plural}"])?;
+    let rules = |role: &str| anyhow::Ok(bed.kube.get(&format!("clusterrole/{role}"))?["rules"].to_string());
+    let (viewer, admin) = (rules("gatefold-viewer")?, rules("admin")?);
+    for kind in kinds.split(' ') {
+        assert!(viewer.contains(&format!("\"{kind}\"")) && !admin.contains(kind), "{kind}");
+    }
+    assert!(["create", "update", "patch", "delete", "report", "*"].iter().all(|verb| !viewer.contains(verb)));
+    Ok(())
+}
+
+fn with_no_webhook_replica_only_fpga_pods_are_refused(bed: &Testbed) -> Result<()> {
+    let values = |replicas| json!({"guardedDomains": ["amd.com"], "webhook": {"replicas": replicas}, "networkPolicy": {"enabled": true}});
+    let release = Release::installed(bed, &values(0))?;
+    bed.kube.apply(&function("nlb0", ARRIA10, NLB0, "af"))?;
+    for kube in [&bed.kube, &release.system, &bed.kube.in_namespace("kube-system")] {
+        kube.admit(&Pod::requesting("probe", "example.test/gpu"))?;
+    }
+    let names = ["nlb0", "gatefold.dev/nlb0", "cards.gatefold.dev/a", "amd.com/a"].map(|name| (&bed.kube, name));
+    for (kube, name) in names.into_iter().chain([(&release.system, "nlb0")]) {
+        let refusal = kube.refusal(&Pod::requesting("probe", name))?;
+        assert!(refusal.contains("failed calling webhook"), "{refusal}");
+    }
+
+    release.system.run(&["delete", "pods", "--all"])?;
+    release.upgrade(&values(2), &[])?;
+    Admissions::prepare(bed)?;
+    let refusal = bed.kube.refusal(&Pod::requesting("probe", "amd.com/a"))?;
+    assert!(refusal.contains("denied the request"), "{refusal}");
+    Ok(())
+}
+
+fn a_privileged_agent_programs_a_card_for_a_region_pod(bed: &Testbed) -> Result<()> {
+    let release = Release::installed(bed, &json!({"mode": "region", "guardedDomains": ["amd.com"]}))?;
+    let card = bed.cards()?.plug(CardSpec::dfl("0000:af:00.0"))?;
+    Gbs::new(ARRIA10, NLB3).install(&release.bitstreams())?;
+    bed.kube.apply(&function("nlb3", ARRIA10, NLB3, "region"))?;
+    bed.kube
+        .start(&Pod::requesting("user", "nlb3").reporting_ports(bed.cards()?))
+        .map_err(|error| release.explain(error))?;
+    assert_eq!(bed.ports_found("user", MAIN, 1)?[0].1, NLB3);
+    assert_eq!(bed.devices_in("user", MAIN)?, [card.device_id(0)]);
+    Ok(())
+}
+
+fn a_secret_of_the_users_own_is_served_and_reloaded(bed: &Testbed) -> Result<()> {
+    let release = Release::absent(bed)?;
+    let mut ca = CertificateParams::default();
+    ca.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+    ca.distinguished_name.push(DnType::CommonName, "the user's CA");
+    let ca = CertifiedIssuer::self_signed(ca, KeyPair::generate()?)?;
+    let issue = || {
+        let names = ["controller", "webhook"].map(|part| format!("gatefold-{part}.{SYSTEM_NAMESPACE}.svc"));
+        let key = KeyPair::generate()?;
+        let certificate = CertificateParams::new(names)?.signed_by(&key, &ca)?.pem();
+        let data = json!({"tls.crt": certificate, "tls.key": key.serialize_pem()});
+        release
+            .system
+            .apply(&json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "own"}, "stringData": data}))
+    };
+    issue()?;
+    let user = json!({"controllerSecret": "own", "webhookSecret": "own", "ca": ca.pem()});
+    release.upgrade(&json!({"certificates": {"source": "user", "user": user}}), &[])?;
+
+    Admissions::prepare(bed)?.throughout(|| {
+        issue()?;
+        for server in release.replicas("controller")?.iter().chain(&release.replicas("webhook")?) {
+            eventually_eq("a reload", 2, || {
+                Ok(release.log(server)?.matches("loaded the serving certificate").count())
+            })?;
+        }
+        Ok(())
+    })?;
+    assert_eq!(
+        release.system.run(&["get", "secrets", "--field-selector=type=Opaque", "--output=name"])?,
+        "secret/own\n"
+    );
+    Ok(())
+}
+
+/// As Intel's install leaves one: no status, no category, and another owner.
+fn foreign_crd(kind: &str) -> Value {
+    let plural = format!("{}s", kind.to_lowercase());
+    let spec = json!({"type": "object", "x-kubernetes-preserve-unknown-fields": true});
+    let schema = json!({"openAPIV3Schema": {"type": "object", "properties": {"spec": spec}}});
+    json!({
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        "metadata": {"name": format!("{plural}.fpga.intel.com")},
+        "spec": {
+            "group": "fpga.intel.com",
+            "scope": "Namespaced",
+            "names": {"kind": kind, "plural": plural},
+            "versions": [{"name": "v2", "served": true, "storage": true, "schema": schema}],
+        },
+    })
+}
+
+fn objects_outlast_adoption_an_upgrade_of_the_crds_and_uninstalling(bed: &Testbed) -> Result<()> {
+    let (mut release, kube) = (Release::absent(bed)?, &bed.kube);
+    let crds = list(["AcceleratorFunction", "FpgaRegion"].map(foreign_crd));
+    kube.run_with_input(&["apply", "--filename=-"], &crds.to_string())?;
+    let mappings = list([function("nlb0", ARRIA10, NLB0, "af"), region("arria10", ARRIA10)]);
+    eventually("the mappings to be stored", || kube.apply(&mappings))?;
+    let kinds = "acceleratorfunctions,fpgaregions";
+    let objects =
+        || kube.run(&["get", kinds, r#"--output=jsonpath={range .items[*]}{.metadata.uid} {.spec}{"\n"}{end}"#]);
+    let before = objects()?;
+    assert_eq!(before.lines().count(), 2);
+
+    // An earlier release: the packaged chart, away from the checkout, with a difference in one CRD.
+    let (current, folder) = (release.chart.clone(), bed.sandbox.path("earlier"));
+    kube.helm(&["package", &checkout("deploy/chart").to_string_lossy(), "--destination", &folder])?;
+    let package = fs::File::open(format!("{folder}/gatefold-{VERSION}.tgz"))?;
+    tar::Archive::new(flate2::read::GzDecoder::new(package)).unpack(&folder)?;
+    let file = format!("{folder}/gatefold/definitions/fpgaregions.fpga.intel.com.yaml");
+    fs::write(&file, fs::read_to_string(&file)?.replacen("- gatefold\n", "- earlier\n", 1))?;
+    let categories = || anyhow::Ok(kube.get("crd/fpgaregions.fpga.intel.com")?["spec"]["names"]["categories"].clone());
+
+    release.chart = format!("{folder}/gatefold");
+    release.upgrade(&json!({}), &["--take-ownership", "--force-conflicts"])?;
+    eventually("an adopted mapping's status", || {
+        ensure!(!condition(&kube.get("fpgaregion/arria10")?, "Ready").is_null());
+        Ok(())
+    })?;
+    eventually("it to be usable", || kube.admit(&Pod::requesting("probe", "nlb0")))?;
+    assert_eq!((objects()?, categories()?), (before.clone(), json!(["earlier"])));
+
+    release.chart = current;
+    release.upgrade(&json!({}), &[])?;
+    assert_eq!(categories()?, json!(["gatefold"]));
+
+    release.uninstall()?;
+    assert_eq!(objects()?, before);
+    kube.admit(&Pod::requesting("probe", "nlb0")).context("a webhook was left behind")?;
+    kube.run(&["delete", kinds, "--all", "--timeout=60s"])?;
+    assert_eq!(objects()?, "");
+    Ok(())
+}
