@@ -1,0 +1,159 @@
+use std::{fs, path::PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use gatefold_bitstream::{
+    Description, Format,
+    registry::{Access, Artifact, Error, Reference, Registry},
+};
+use gatefold_model::resource::{self, GATEFOLD_DOMAIN};
+use indicatif::{ProgressBar, ProgressStyle};
+use serde_json::{Value, json};
+
+use super::login;
+use crate::output;
+
+/// Upload a file to an OCI registry, and print a Bitstream that is pinned to it
+///
+/// The login is the one that `docker login` stored, in $DOCKER_CONFIG or ~/.docker, or with a credential helper.
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  kubectl fpga bitstream push nlb3.gbs registry.example/fpga/nlb3:1.2 | kubectl apply -f -
+  kubectl fpga bitstream push nlb3.gbs localhost:5000/nlb3:dev --plain-http --name nlb3-dev
+  kubectl fpga bitstream push vadd.xclbin registry.example/vadd:1 --resource amd.com/xilinx_u55c_gen3x16_xdma_base_3-0")]
+pub struct Push {
+    /// A GBS, AOCX or xclbin file
+    file: PathBuf,
+    /// Where to put it: registry/repository:tag
+    #[arg(value_name = "REF")]
+    reference: Reference,
+    /// Reach the registry without TLS
+    #[arg(long, conflicts_with = "ca_file")]
+    plain_http: bool,
+    /// Also trust the CA certificates in this PEM file
+    #[arg(long, value_name = "FILE")]
+    ca_file: Option<PathBuf>,
+    /// The name of the Bitstream [default: the last part of the repository]
+    #[arg(long)]
+    name: Option<String>,
+    /// The card that an xclbin is for, as nodes advertise it
+    #[arg(long)]
+    resource: Option<String>,
+    /// The Secret that holds the cluster's login for the registry
+    #[arg(long, value_name = "NAME")]
+    pull_secret: Option<String>,
+    /// The Secret that holds the registry's CA for the cluster
+    #[arg(long, value_name = "NAME")]
+    ca_secret: Option<String>,
+}
+
+impl Push {
+    pub fn run(self) -> Result<()> {
+        let description = Description::read(&self.file)?;
+        self.check(description.format)?;
+        let credential = login::find(self.reference.registry())?;
+        let logged_in = credential.is_some();
+        let ca_pem = self.ca_file.as_ref().map(|path| fs::read(path).with_context(|| path.display().to_string()));
+        let registry = Registry::new(Access { credential, ca_pem: ca_pem.transpose()?, plain_http: self.plain_http })?;
+        let artifact = self.upload(&registry, &description)?;
+
+        if logged_in && self.pull_secret.is_none() {
+            output::note("note", "if the cluster needs a login too, name its Secret with --pull-secret");
+        }
+        if self.ca_file.is_some() && self.ca_secret.is_none() {
+            output::note("note", "the cluster needs this CA too; name its Secret with --ca-secret");
+        }
+        output::write(output::yaml(&self.object(&artifact.pinned))?)
+    }
+
+    /// Refuses, before anything is uploaded, what would print an object that cannot work.
+    fn check(&self, format: Format) -> Result<()> {
+        match (format, &self.resource) {
+            (Format::Xclbin, Some(resource)) => resource::check(resource).context("--resource")?,
+            (Format::Xclbin, None) => bail!("an xclbin needs --resource, the name that its card is advertised under"),
+            (_, Some(_)) => bail!("--resource is for an xclbin; the card of a GBS or AOCX follows from the file"),
+            (_, None) => {}
+        }
+        let name = self.name();
+        ensure!(
+            resource::is_domain(&name)
+                && resource::check(&format!("{GATEFOLD_DOMAIN}/{name}")).is_ok()
+                && !resource::is_hardware_name(&name),
+            "{name:?} cannot name a Bitstream; give --name a lowercase DNS name of at most 63 characters that is not \
+             the name of a card's resource"
+        );
+        Ok(())
+    }
+
+    fn name(&self) -> String {
+        let last = self.reference.repository().rsplit('/').next().unwrap_or_default();
+        self.name.clone().unwrap_or_else(|| last.replace('_', "-"))
+    }
+
+    fn upload(&self, registry: &Registry, description: &Description) -> Result<Artifact> {
+        // The bar is drawn on standard error, and only if that is a terminal.
+        let style = ProgressStyle::with_template("{wide_bar} {bytes}/{total_bytes} {bytes_per_sec}")?;
+        let bar = ProgressBar::new(description.size).with_style(style);
+        let shown = bar.clone();
+        let push = registry.push(&self.reference, &self.file, description, move |sent| shown.set_position(sent));
+        let result = tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(push);
+        bar.finish_and_clear();
+        match result {
+            Err(Error::Unauthorized(error)) => bail!("{error}; try `docker login {}`", self.reference.registry()),
+            result => Ok(result?),
+        }
+    }
+
+    fn object(&self, pinned: &Reference) -> Value {
+        let secret = |name: &Option<String>| name.as_ref().map(|name| json!({"name": name}));
+        let spec = [
+            ("image", Some(json!(pinned.to_string()))),
+            ("plainHTTP", self.plain_http.then_some(json!(true))),
+            ("pullSecretRef", secret(&self.pull_secret)),
+            ("caSecretRef", secret(&self.ca_secret)),
+            ("resource", self.resource.as_deref().map(Value::from)),
+        ];
+        let spec: Value = spec.into_iter().filter_map(|(field, value)| Some((field, value?))).collect();
+        json!({"apiVersion": "gatefold.dev/v1alpha1", "kind": "Bitstream", "metadata": {"name": self.name()}, "spec": spec})
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::Parser;
+
+    use super::*;
+
+    fn push(flags: &str) -> Push {
+        #[derive(Parser)]
+        struct Line {
+            #[command(flatten)]
+            push: Push,
+        }
+        Line::parse_from(format!("push file r.example/fpga/v_add:1 {flags}").split_whitespace()).push
+    }
+
+    #[test]
+    fn the_object_holds_what_the_flags_say_and_no_more() {
+        let plain = push("");
+        let object = plain.object(&plain.reference);
+        assert_eq!(object["metadata"], json!({"name": "v-add"}));
+        assert_eq!(object["spec"], json!({"image": "r.example/fpga/v_add:1"}));
+        let spec = &push("--resource amd.com/u55c-0 --pull-secret login").object(&plain.reference)["spec"];
+        assert_eq!((&spec["resource"], &spec["pullSecretRef"]), (&json!("amd.com/u55c-0"), &json!({"name": "login"})));
+    }
+
+    #[test]
+    fn flags_that_would_give_a_useless_object_are_refused() {
+        for (format, flags, cause) in [
+            (Format::Xclbin, "", "an xclbin needs --resource"),
+            (Format::Xclbin, "--resource u55c", "it has no domain"),
+            (Format::Gbs, "--resource amd.com/u55c-0", "--resource is for an xclbin"),
+            (Format::Gbs, "--name Nlb", "cannot name a Bitstream"),
+            (Format::Gbs, "--name region-69528db6", "cannot name a Bitstream"),
+        ] {
+            let error = format!("{:#}", push(flags).check(format).unwrap_err());
+            assert!(error.contains(cause), "{error}");
+        }
+    }
+}
