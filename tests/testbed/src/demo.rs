@@ -35,7 +35,7 @@ pub struct Options {
 pub fn run(options: &Options) -> Result<bool> {
     let Some(sandbox) = Sandbox::current().map(Arc::new) else {
         let args: &[_] = if options.keep { &["demo", "--keep"] } else { &["demo"] };
-        let outcome = sandbox::execute(Isolation::detect(), args)?;
+        let outcome = sandbox::execute(Isolation::detect(), args, None)?;
         return Ok(outcome == Outcome::Passed || (options.keep && outcome == Outcome::Interrupted));
     };
 

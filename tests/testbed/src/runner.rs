@@ -1,10 +1,14 @@
-//! Runs each suite in a sandbox of its own, and its tests in order.
+//! Runs each suite in a sandbox of its own, several at a time, and each suite's tests in order.
 
 use std::{
     collections::BTreeMap,
     env,
-    panic::{AssertUnwindSafe, catch_unwind},
+    io::{self, Seek, Write},
+    iter,
+    num::NonZeroUsize,
+    panic::{AssertUnwindSafe, catch_unwind, resume_unwind},
     sync::Arc,
+    thread,
     time::Instant,
 };
 
@@ -43,6 +47,9 @@ pub struct Options {
     /// Run only the tests whose `suite::name` contains one of these
     #[arg(value_name = "FILTER")]
     filters: Vec<String>,
+    /// How many suites run at once. They mostly wait, so this can exceed the number of cores
+    #[arg(short, long, env = "TESTBED_JOBS", value_name = "N", default_value = "4")]
+    jobs: NonZeroUsize,
     /// Print the tests' names, and run nothing
     #[arg(long)]
     list: bool,
@@ -76,26 +83,68 @@ pub fn run(options: &Options) -> Result<bool> {
     }
 
     let isolation = Isolation::detect();
-    let (mut passed, mut failed, mut skipped) = (0, Vec::new(), 0);
+    let (mut runnable, mut skipped) = (Vec::new(), 0);
     for (suite, tests) in selected {
-        println!("Suite {}", suite.name);
-        if let Err(reason) = suite.setup.check(isolation) {
-            tests.iter().for_each(|(name, _)| println!("test {name} ... SKIPPED: {reason:#}"));
-            skipped += tests.len();
-            continue;
-        }
-        let filters = options.filters.iter().map(String::as_str);
-        let args: Vec<_> = ["test", "--suite", suite.name, "--"].into_iter().chain(filters).collect();
-        match sandbox::execute(isolation, &args)? {
-            Outcome::Passed => passed += 1,
-            Outcome::Failed => failed.push(suite.name),
-            Outcome::Interrupted => return Ok(false),
+        match suite.setup.check(isolation) {
+            Ok(()) => runnable.push(suite),
+            Err(reason) => {
+                tests.iter().for_each(|(name, _)| println!("test {name} ... SKIPPED: {reason:#}"));
+                skipped += tests.len();
+            }
         }
     }
+    let outcomes = run_together(&runnable, isolation, options)?;
+    if outcomes.iter().any(|(_, outcome)| *outcome == Outcome::Interrupted) {
+        return Ok(false);
+    }
+    let failed = outcomes.iter().filter(|(_, outcome)| *outcome == Outcome::Failed);
+    let failed: Vec<_> = failed.map(|(name, _)| *name).collect();
+    let passed = outcomes.len() - failed.len();
     println!("End to end: {passed} suites passed, {} failed; {skipped} tests skipped", failed.len());
     ensure!(failed.is_empty(), "these suites failed: {}", failed.join(", "));
     ensure!(skipped == 0 || !in_ci(), "in CI, a skipped test is a failure");
     Ok(true)
+}
+
+/// Starts the suites in their order, each as soon as a worker is free.
+fn run_together(suites: &[&Suite], isolation: Isolation, options: &Options) -> Result<Vec<(&'static str, Outcome)>> {
+    // On a shared loopback, two suites could pick the same port.
+    let workers = if isolation == Isolation::Loopback { 1 } else { options.jobs.get().min(suites.len()) };
+    let queue = Mutex::new(suites.iter());
+    let work = || {
+        let mut outcomes = Vec::new();
+        for suite in iter::from_fn(|| queue.lock().next()) {
+            let outcome = launch(suite, isolation, &options.filters, workers > 1)?;
+            outcomes.push((suite.name, outcome));
+            if outcome == Outcome::Interrupted {
+                break;
+            }
+        }
+        Ok(outcomes)
+    };
+    thread::scope(|scope| {
+        let workers: Vec<_> = (0..workers).map(|_| scope.spawn(work)).collect();
+        let outcomes = workers.into_iter().map(|worker| worker.join().unwrap_or_else(|panic| resume_unwind(panic)));
+        Ok(outcomes.collect::<Result<Vec<_>>>()?.concat())
+    })
+}
+
+/// A suite that runs `beside_others` is printed in one piece when it ends.
+fn launch(suite: &Suite, isolation: Isolation, filters: &[String], beside_others: bool) -> Result<Outcome> {
+    println!("Suite {} starts", suite.name);
+    let filters = filters.iter().map(String::as_str);
+    let args: Vec<_> = ["test", "--suite", suite.name, "--"].into_iter().chain(filters).collect();
+    let (start, mut output) = (Instant::now(), beside_others.then(tempfile::tempfile).transpose()?);
+    let outcome = sandbox::execute(isolation, &args, output.as_ref())?;
+
+    let mut stdout = io::stdout().lock();
+    if let Some(output) = &mut output {
+        writeln!(stdout, "\nSuite {}", suite.name)?;
+        output.rewind()?;
+        io::copy(output, &mut stdout)?;
+    }
+    writeln!(stdout, "Suite {}: {outcome:?} after {:.0?}\n", suite.name, start.elapsed())?;
+    Ok(outcome)
 }
 
 /// Nothing may be left out in CI.
@@ -113,8 +162,10 @@ fn run_suite(sandbox: Sandbox, suite: &Suite, filters: &[String]) -> Result<bool
     let trials = suite.select(filters).into_iter().map(|(name, test)| {
         let bed = bed.clone();
         Trial::test(name, move || {
-            let mut bed = bed.lock();
-            run_test(&mut bed, test).map_err(|error| format!("{error:#}\n{}", bed.diagnosis()).into())
+            let (mut bed, start) = (bed.lock(), Instant::now());
+            let result = run_test(&mut bed, test);
+            print!("{:>5.1} s ", start.elapsed().as_secs_f64());
+            result.map_err(|error| format!("{error:#}\n{}", bed.diagnosis()).into())
         })
     });
     let arguments = Arguments { test_threads: Some(1), ..Arguments::default() };

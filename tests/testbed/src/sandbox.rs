@@ -168,15 +168,16 @@ pub fn make_character_device(path: &Path, major: u32, minor: u32) -> Result<()> 
 }
 
 /// How a sandbox ended.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Outcome {
     Passed,
     Failed,
     Interrupted,
 }
 
-/// Runs this program again with `args` in a new sandbox, and clears up after it.
-pub fn execute(isolation: Isolation, args: &[&str]) -> Result<Outcome> {
+/// Runs this program again with `args` in a new sandbox, and clears up after it. What it prints goes to `output`,
+/// if there is one.
+pub fn execute(isolation: Isolation, args: &[&str], output: Option<&fs::File>) -> Result<Outcome> {
     let folder = tempfile::Builder::new().prefix("gatefold-").permissions(owner_only()).tempdir()?;
     fs::create_dir(folder.path().join("logs"))?;
     let mut command = match isolation {
@@ -193,6 +194,9 @@ pub fn execute(isolation: Isolation, args: &[&str]) -> Result<Outcome> {
     // Without a PID namespace, a process group is what lets everything be ended together.
     if isolation == Isolation::Loopback {
         command.process_group(0);
+    }
+    if let Some(output) = output {
+        command.stdout(output.try_clone()?).stderr(output.try_clone()?);
     }
     tie_to_this_process(&mut command);
 
