@@ -15,18 +15,20 @@ use serde_json::{Value, json};
 
 use crate::{
     checkout,
-    cluster::{Cluster, NODE},
+    cluster::{Cluster, NODE, Pki},
     kubectl::Kubectl,
     manifest::Pod,
     net::{self, free_address},
     process::{self, Process},
     proxy::{Backend, Proxy},
     sandbox::Sandbox,
-    wait::eventually,
+    wait::{eventually, eventually_eq},
 };
 
 pub const SYSTEM_NAMESPACE: &str = "gatefold-system";
 pub const MODE_ANNOTATION: &str = "fpga.intel.com/device-plugin-mode";
+/// The pods of a namespace with this label skip the testbed's webhook configurations.
+pub const UNADMITTED_LABEL: &str = "gatefold.test/unadmitted";
 /// The service account whose tokens the daemons and grpcurl use. It may do anything.
 const ACCOUNT: &str = "trusted";
 
@@ -60,11 +62,12 @@ pub struct Daemon {
 }
 
 impl Daemon {
+    /// A flag in `more` replaces its namesake in `flags`.
     fn spawn(sandbox: &Sandbox, log_name: &str, program: &str, flags: &[String], more: &[&str]) -> Result<Self> {
         let health = free_address()?;
         let health_flag = format!("--health-listen={health}");
-        let flags: Vec<_> =
-            flags.iter().chain([&health_flag]).map(String::as_str).chain(more.iter().copied()).collect();
+        let kept = flags.iter().filter(|flag| more.iter().all(|other| flag_name(other) != flag_name(flag)));
+        let flags: Vec<_> = kept.chain([&health_flag]).map(String::as_str).chain(more.iter().copied()).collect();
         Ok(Self { process: sandbox.spawn(log_name, program, &flags)?, health })
     }
 
@@ -80,6 +83,10 @@ impl Daemon {
     /// See [`net::metric`].
     pub fn metric(&self, name: &str, labels: &[(&str, &str)]) -> Result<f64> {
         net::metric(self.health, name, labels)
+    }
+
+    pub fn wait_for_metric(&self, name: &str, labels: &[(&str, &str)], value: f64) -> Result<()> {
+        eventually_eq(&format!("{name} {labels:?}"), value, || self.metric(name, labels))
     }
 }
 
@@ -131,7 +138,7 @@ pub struct Gatefold {
     pub token_file: String,
     sandbox: Arc<Sandbox>,
     system: Kubectl,
-    ca: String,
+    pki: Pki,
     has_kubelet: bool,
 }
 
@@ -148,21 +155,12 @@ impl Gatefold {
 
         let pki = &cluster.pki;
         let controllers = Service::start(replicas.controllers, |index, address| {
-            let flags = [
-                format!("--kubeconfig={}", system.kubeconfig),
-                format!("--namespace={SYSTEM_NAMESPACE}"),
-                format!("--listen={address}"),
-                format!("--cert-dir={}", pki.folder),
-                "--leader-elect".into(),
-            ];
+            let flags = controller_flags(&system, pki, address);
             let name = format!("gatefold-controller-{index}");
             Daemon::spawn(&sandbox, &name, "gatefold-controller", &flags, replicas.controller_flags)
         })?;
         let webhooks = Service::start(replicas.webhooks, |index, address| {
-            let mut flags = client_flags(&controllers, &pki.ca, &token_file);
-            flags.push(format!("--bind-address={}", address.ip()));
-            flags.push(format!("--port={}", address.port()));
-            flags.push(format!("--cert-dir={}", pki.folder));
+            let flags = webhook_flags(&controllers, pki, &token_file, address);
             let name = format!("gatefold-webhook-{index}");
             Daemon::spawn(&sandbox, &name, "gatefold-webhook", &flags, replicas.webhook_flags)
         })?;
@@ -175,7 +173,7 @@ impl Gatefold {
             token_file,
             sandbox,
             system,
-            ca: pki.ca.clone(),
+            pki: pki.clone(),
             has_kubelet: cluster.node().is_ok(),
         };
         fs::create_dir(&gatefold.bitstreams)?;
@@ -200,7 +198,7 @@ impl Gatefold {
         };
         let token = self.token(&["--bound-object-kind=Node", &format!("--bound-object-name={node}")])?;
         let token_file = self.sandbox.write(&format!("agents/{node}/token"), token)?;
-        let mut flags = client_flags(&self.controllers, &self.ca, &token_file);
+        let mut flags = client_flags(&self.controllers, &self.pki.ca, &token_file);
         flags.extend([
             format!("--mode={mode}"),
             format!("--node-name={node}"),
@@ -214,6 +212,30 @@ impl Gatefold {
         let agent = Arc::new(Daemon::spawn(&self.sandbox, &name, "gatefold-agent", &flags, more_flags)?);
         self.agents.lock().push((node.to_owned(), agent.clone()));
         Ok(agent)
+    }
+
+    /// Starts a controller outside the Service, which lasts until it is dropped, without waiting for it.
+    pub fn extra_controller(&self, address: SocketAddr, more_flags: &[&str]) -> Result<Daemon> {
+        let flags = controller_flags(&self.system, &self.pki, address);
+        Daemon::spawn(
+            &self.sandbox,
+            &format!("gatefold-controller-{}", address.port()),
+            "gatefold-controller",
+            &flags,
+            more_flags,
+        )
+    }
+
+    /// As [`Self::extra_controller`], for a webhook.
+    pub fn extra_webhook(&self, address: SocketAddr, more_flags: &[&str]) -> Result<Daemon> {
+        let flags = webhook_flags(&self.controllers, &self.pki, &self.token_file, address);
+        Daemon::spawn(
+            &self.sandbox,
+            &format!("gatefold-webhook-{}", address.port()),
+            "gatefold-webhook",
+            &flags,
+            more_flags,
+        )
     }
 
     /// Overrides a node's mode with its annotation, for the rest of the test.
@@ -237,7 +259,7 @@ impl Gatefold {
     /// Runs `grpcurl FLAGS ADDRESS WORDS` over TLS, with no .proto file.
     pub fn grpcurl(&self, address: SocketAddr, token: Option<&str>, flags: &[&str], words: &[&str]) -> Result<String> {
         let mut command = process::command("grpcurl")?;
-        command.args(["-cacert", &self.ca, "-max-time", "30"]);
+        command.args(["-cacert", &self.pki.ca, "-max-time", "30"]);
         if let Some(token) = token {
             command.args(["-H", &format!("authorization: Bearer {}", token.trim())]);
         }
@@ -245,7 +267,13 @@ impl Gatefold {
         process::output(&mut command, "").with_context(|| format!("grpcurl {}", words.join(" ")))
     }
 
-    /// Removes the agents with their state and bitstreams, and brings back the central daemons.
+    /// Brings back the central daemons.
+    pub fn revive(&self) -> Result<()> {
+        self.controllers.revive()?;
+        self.webhooks.revive()
+    }
+
+    /// Removes the agents with their state and bitstreams.
     pub fn reset(&self) -> Result<()> {
         for (node, agent) in self.agents.lock().drain(..) {
             agent.kill()?;
@@ -263,8 +291,7 @@ impl Gatefold {
             }
             fs::create_dir(folder)?;
         }
-        self.controllers.revive()?;
-        self.webhooks.revive()
+        Ok(())
     }
 
     /// Or the next test would take the old agent's devices for its own.
@@ -279,7 +306,7 @@ impl Gatefold {
 
     fn register_webhooks(&self) -> Result<()> {
         // The mutating webhook is called first, so it would hide whether the other is in force.
-        for configuration in webhook_configurations(self.webhooks.proxy.address, &self.ca)? {
+        for configuration in webhook_configurations(self.webhooks.proxy.address, &self.pki.ca)? {
             let name = configuration["webhooks"][0]["name"].to_string();
             self.system.apply(&configuration)?;
             eventually(&format!("the API server to call {name}"), || {
@@ -305,6 +332,7 @@ pub fn webhook_configurations(address: SocketAddr, ca_file: &str) -> Result<[Val
                 "clientConfig": {"url": format!("https://{address}{path}"), "caBundle": ca},
                 "rules": [{"apiGroups": [""], "apiVersions": ["v1"], "resources": ["pods"], "operations": ["CREATE"]}],
                 "matchConditions": [{"name": "asks-for-an-fpga", "expression": ASKS_FOR_AN_FPGA}],
+                "namespaceSelector": {"matchExpressions": [{"key": UNADMITTED_LABEL, "operator": "DoesNotExist"}]},
                 "failurePolicy": "Fail",
                 "sideEffects": "None",
                 "admissionReviewVersions": ["v1"],
@@ -328,4 +356,26 @@ fn client_flags(controllers: &Service, ca: &str, token_file: &str) -> Vec<String
         format!("--controller-ca={ca}"),
         format!("--token-file={token_file}"),
     ]
+}
+
+fn controller_flags(system: &Kubectl, pki: &Pki, address: SocketAddr) -> Vec<String> {
+    vec![
+        format!("--kubeconfig={}", system.kubeconfig),
+        format!("--namespace={SYSTEM_NAMESPACE}"),
+        format!("--listen={address}"),
+        format!("--cert-dir={}", pki.folder),
+        "--leader-elect".into(),
+    ]
+}
+
+fn webhook_flags(controllers: &Service, pki: &Pki, token_file: &str, address: SocketAddr) -> Vec<String> {
+    let mut flags = client_flags(controllers, &pki.ca, token_file);
+    flags.push(format!("--bind-address={}", address.ip()));
+    flags.push(format!("--port={}", address.port()));
+    flags.push(format!("--cert-dir={}", pki.folder));
+    flags
+}
+
+fn flag_name(flag: &str) -> &str {
+    flag.split_once('=').map_or(flag, |(name, _)| name).trim_start_matches('-')
 }

@@ -79,6 +79,12 @@ impl Kubectl {
         self.run(&["delete", what, "--timeout=60s"]).map(drop)
     }
 
+    /// Deletes all the namespace's mappings of one kind in one request. kubectl would wait for each in turn.
+    pub fn delete_mappings(&self, plural: &str) -> Result<()> {
+        let path = format!("/apis/fpga.intel.com/v2/namespaces/{}/{plural}", self.namespace);
+        self.run(&["delete", "--raw", &path]).map(drop)
+    }
+
     /// Passes a pod through admission without storing it, and returns it as admitted.
     pub fn admit(&self, pod: &impl Serialize) -> Result<Value> {
         let path = format!("/api/v1/namespaces/{}/pods?dryRun=All", self.namespace);
@@ -107,6 +113,42 @@ impl Kubectl {
             let pod = self.get(&format!("pod/{pod}"))?;
             ensure!(condition(&pod, "Ready")["status"] == "True", "its status is {}", pod["status"]);
             Ok(pod)
+        })
+    }
+
+    /// Has kubelet look at a pod now. After a refused start it would wait over ten seconds.
+    pub fn nudge(&self, pod: &str) -> Result<()> {
+        self.run(&["annotate", "--overwrite", "pod", pod, &format!("nudge={}", fastrand::u64(..))]).map(drop)
+    }
+
+    /// The status of a pod's first app container.
+    pub fn container_status(&self, pod: &str) -> Result<Value> {
+        Ok(self.get(&format!("pod/{pod}"))?["status"]["containerStatuses"][0].take())
+    }
+
+    /// Waits until a pod's first app container runs for the second time.
+    pub fn wait_for_restart(&self, pod: &str) -> Result<()> {
+        eventually(&format!("pod {pod} to restart"), || {
+            let status = self.container_status(pod)?;
+            ensure!(status["restartCount"] == 1 && status["ready"] == true, "its status is {status}");
+            Ok(())
+        })
+    }
+
+    /// Waits for an event that says `cause`, and checks that the pod's first app container is not running.
+    pub fn wait_for_refused_start(&self, pod: &str, cause: &str) -> Result<()> {
+        self.wait_for_event(pod, cause)?;
+        eventually(&format!("pod {pod} to be held back"), || {
+            let status = self.container_status(pod)?;
+            ensure!(status["state"]["waiting"]["reason"] == "CreateContainerConfigError", "its status is {status}");
+            Ok(())
+        })
+    }
+
+    /// Waits until a JSON pointer into `kind/name` leads to `expected`. Null stands for nothing.
+    pub fn wait_for_field(&self, what: &str, pointer: &str, expected: impl Into<Value>) -> Result<()> {
+        eventually_eq(&format!("{pointer} of {what}"), expected.into(), || {
+            Ok(self.get(what)?.pointer(pointer).cloned().unwrap_or_default())
         })
     }
 

@@ -4,9 +4,12 @@
 //! [`cluster`], and on request the card [`simulator`] and Gatefold's [`daemons`]. The tests are in [`suites`].
 
 pub mod bitstream;
+pub mod chart;
 pub mod cluster;
 pub mod daemons;
 pub mod demo;
+pub mod expect;
+pub mod https;
 pub mod ids;
 pub mod image;
 pub mod kubectl;
@@ -16,6 +19,7 @@ pub mod process;
 pub mod proxy;
 pub mod runner;
 pub mod sandbox;
+mod scenario;
 pub mod simulator;
 pub mod suites;
 pub mod testbed;

@@ -15,7 +15,7 @@ use anyhow::{Context, Result, bail, ensure};
 use parking_lot::Mutex;
 use rustix::process::{Pid, Signal, kill_process};
 
-use crate::wait::eventually;
+use crate::{expect::mentions, wait::eventually};
 
 /// Finds one of Gatefold's binaries beside this one, or a tool on `PATH`.
 pub fn find(name: &str) -> Result<PathBuf> {
@@ -55,14 +55,17 @@ pub struct Process {
     program: String,
     args: Vec<OsString>,
     log: PathBuf,
+    /// Where the output of earlier processes with this log ends.
+    log_start: usize,
     child: Mutex<Child>,
 }
 
 impl Process {
     pub fn spawn(program: &str, args: impl IntoIterator<Item: AsRef<OsStr>>, log: PathBuf) -> Result<Self> {
         let args: Vec<_> = args.into_iter().map(|arg| arg.as_ref().to_owned()).collect();
+        let log_start = fs::metadata(&log).map_or(0, |file| file.len() as usize);
         let child = Mutex::new(launch(program, &args, &log)?);
-        Ok(Self { program: program.to_owned(), args, log, child })
+        Ok(Self { program: program.to_owned(), args, log, log_start, child })
     }
 
     pub fn is_running(&self) -> bool {
@@ -116,7 +119,11 @@ impl Process {
     }
 
     pub fn log(&self) -> Result<String> {
-        Ok(String::from_utf8_lossy(&fs::read(&self.log)?).into_owned())
+        Ok(String::from_utf8_lossy(&fs::read(&self.log)?[self.log_start..]).into_owned())
+    }
+
+    pub fn wait_for_log(&self, text: &str) -> Result<()> {
+        self.wait_for(&format!("{} to log {text:?}", self.program), || mentions(&self.log()?, &[text]))
     }
 
     /// As [`eventually`], but gives up as soon as the process exits.

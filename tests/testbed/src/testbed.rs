@@ -76,7 +76,11 @@ impl Testbed {
 
     /// Starts the agent of [`NODE`] on the simulated cards, and waits until it is ready if it has a kubelet.
     pub fn start_agent(&self, mode: &str) -> Result<Arc<Daemon>> {
-        let agent = self.gatefold()?.start_agent(NODE, self.cards()?.root(), mode, &[])?;
+        self.start_agent_with(mode, &[])
+    }
+
+    pub fn start_agent_with(&self, mode: &str, flags: &[&str]) -> Result<Arc<Daemon>> {
+        let agent = self.gatefold()?.start_agent(NODE, self.cards()?.root(), mode, flags)?;
         if self.cluster.node().is_ok() {
             agent.wait_until_ready()?;
         }
@@ -140,13 +144,16 @@ impl Testbed {
         if let Some(cards) = &self.cards {
             cards.unplug_all()?;
         }
+        // Before anything is deleted, since a finalizer needs its controller.
+        self.gatefold.iter().try_for_each(Gatefold::revive)?;
+        let ours = self.kube.run(&["api-resources", "--categories=gatefold", "--namespaced", "--output=name"])?;
+        let kinds = Vec::from_iter(ours.lines().chain(["pods"])).join(",");
         let own = &self.kube.namespace;
         let namespaces = self.kube.run(&["get", "namespaces", "--output=jsonpath={.items[*].metadata.name}"])?;
         for name in namespaces.split(' ').filter(|name| name == own || name.starts_with(&format!("{own}-"))) {
             // Deleting the namespace takes long, and never ends without a controller manager.
-            let mappings = if self.gatefold.is_some() { ",acceleratorfunctions,fpgaregions" } else { "" };
             self.kube.run(&["delete", "namespace", name, "--wait=false"])?;
-            self.kube.in_namespace(name).run(&["delete", &format!("pods{mappings}"), "--all", "--timeout=60s"])?;
+            self.kube.in_namespace(name).run(&["delete", &kinds, "--all", "--timeout=60s"])?;
         }
         self.gatefold.iter().try_for_each(Gatefold::reset)
     }

@@ -7,13 +7,15 @@ use super::{API_SERVICE_ADDRESS, NODE_ADDRESS};
 use crate::sandbox::Sandbox;
 
 /// The paths of the files.
+#[derive(Clone)]
 pub struct Pki {
     pub ca: String,
     /// Holds `tls.crt` and `tls.key`.
     pub folder: String,
     pub certificate: String,
     pub key: String,
-    pub(super) token_signing_key: String,
+    /// Signs service account tokens, as ES256.
+    pub token_signing_key: String,
     pub(super) token_public_key: String,
 }
 
@@ -28,7 +30,7 @@ impl Pki {
         let key = KeyPair::generate()?;
         let certificate = CertificateParams::new(names.map(String::from))?.signed_by(&key, &ca)?;
 
-        let tokens = KeyPair::generate()?;
+        let tokens = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
         Ok(Self {
             ca: sandbox.write("pki/ca.crt", ca.pem())?,
             folder: sandbox.path("pki"),

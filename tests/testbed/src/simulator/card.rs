@@ -40,6 +40,8 @@ pub struct CardSpec {
     pub(super) numa_node: i32,
     pub(super) has_bmc: bool,
     pub(super) starts_bound: bool,
+    pub(super) is_ofs: bool,
+    pub(super) shows_afu_id: bool,
 }
 
 impl CardSpec {
@@ -54,6 +56,8 @@ impl CardSpec {
             numa_node: 0,
             has_bmc: false,
             starts_bound: true,
+            is_ofs: false,
+            shows_afu_id: true,
         }
     }
 
@@ -167,12 +171,15 @@ pub struct Card {
     pub loading: Option<usize>,
     pub load_time: Duration,
     pub fails_next_load: bool,
+    pub fails_resets: bool,
     pub manager_state: &'static str,
     pub manager_status: &'static str,
     pub errors: BTreeMap<&'static str, u64>,
     pub celsius: u32,
     pub power_state: u8,
     pub all_ones: bool,
+    /// The IOMMU group of each further function that is bound to `vfio-pci`.
+    pub vfio_groups: BTreeMap<u8, u32>,
 }
 
 impl Card {
@@ -195,12 +202,14 @@ impl Card {
             loading: None,
             load_time: Duration::ZERO,
             fails_next_load: false,
+            fails_resets: false,
             manager_state: "unknown",
             manager_status: "",
             errors: FME_REGISTERS.map(|register| (register, 0)).into(),
             celsius: NORMAL_CELSIUS,
             power_state: 0,
             all_ones: false,
+            vfio_groups: BTreeMap::new(),
         }
     }
 

@@ -35,7 +35,7 @@ fn dispatch(shared: &Shared, device: Device, request: u32, caller: &Caller) -> R
         (Dfl, Port(port), 0xb640) | (IntelFpga, Port(port), 0xb540) if argument == 0 => shared.change(|host| {
             let card = host.card_of(device)?;
             card.ports[port].state.resets += 1;
-            if card.all_ones { Err(Errno::ETIMEDOUT) } else { Ok(()) }
+            if card.all_ones || card.fails_resets { Err(Errno::ETIMEDOUT) } else { Ok(()) }
         }),
         // Flags, regions, UMsgs.
         (Dfl, Port(_), 0xb641) => fill(caller, argument, &[0, 2, 0]),

@@ -6,6 +6,8 @@
 //! | `card` | a card's state |
 //! | `host` | what the drivers do to it |
 //! | `tree` | the files that it appears as |
+//! | `ofs` | the further functions of an OFS card |
+//! | `board` | Alveo cards, and others that are only handed out |
 //! | `ioctl` | the requests of both drivers |
 //! | `caller` | the system call arguments that FUSE does not pass on |
 //! | `fuse` | the file system |
@@ -14,11 +16,13 @@
 //! there is also one for each in the sandbox's `/dev`. No driver is behind those: their numbers say which
 //! card they stand for.
 
+mod board;
 mod caller;
 mod card;
 mod fuse;
 mod host;
 mod ioctl;
+mod ofs;
 mod tree;
 
 use std::{
@@ -33,7 +37,10 @@ use std::{
 use anyhow::{Context, Result, anyhow, ensure};
 use parking_lot::{Condvar, Mutex};
 
-pub use self::card::{CardSpec, Driver, PortState};
+pub use self::{
+    board::{Board, SimulatedBoard},
+    card::{CardSpec, Driver, PortState},
+};
 use self::{
     card::{Card, Target},
     host::Host,
@@ -47,6 +54,7 @@ use crate::{
 // Linux keeps these majors for local use, so no driver answers to them.
 const FME_IDENTITY_MAJOR: u32 = 120;
 const PORT_IDENTITY_MAJOR: u32 = 121;
+const PLAIN_IDENTITY_MAJOR: u32 = 122;
 const MAX_PORTS: usize = 4;
 
 struct Shared {
@@ -60,6 +68,8 @@ struct State {
     tree: Tree,
     /// The character devices in `/dev`, with their numbers, if this simulator keeps any.
     real_nodes: Option<BTreeMap<String, (u32, u32)>>,
+    /// The labels of the plain nodes that have had a character device, by its minor number.
+    labels: Vec<String>,
 }
 
 impl Shared {
@@ -81,9 +91,16 @@ impl Shared {
 impl State {
     fn update_real_nodes(&mut self) -> Result<()> {
         let Some(present) = &mut self.real_nodes else { return Ok(()) };
-        let wanted: BTreeMap<_, _> = (self.tree.children("dev"))
+        let wanted: BTreeMap<_, _> = (self.tree.nodes())
             .filter_map(|(name, entry)| match entry {
                 Entry::Device(device) => Some((name.to_owned(), identity(device.slot, device.target))),
+                Entry::Plain { label, .. } => {
+                    let minor = self.labels.iter().position(|known| known == label).unwrap_or_else(|| {
+                        self.labels.push(label.clone());
+                        self.labels.len() - 1
+                    });
+                    Some((name.to_owned(), (PLAIN_IDENTITY_MAJOR, minor as u32)))
+                }
                 _ => None,
             })
             .collect();
@@ -91,7 +108,9 @@ impl State {
             fs::remove_file(Path::new("/dev").join(name))?;
         }
         for (name, &(major, minor)) in wanted.iter().filter(|&(name, numbers)| present.get(name) != Some(numbers)) {
-            make_character_device(&Path::new("/dev").join(name), major, minor)?;
+            let path = Path::new("/dev").join(name);
+            path.parent().map(fs::create_dir_all).transpose()?;
+            make_character_device(&path, major, minor)?;
         }
         *present = wanted;
         Ok(())
@@ -125,7 +144,7 @@ impl Simulator {
     /// The cards of a further host, which exist only under `root`.
     pub fn mount(root: PathBuf) -> Result<Self> {
         let host = Host::default();
-        let state = State { tree: Tree::render(&host), host, real_nodes: None };
+        let state = State { tree: Tree::render(&host), host, real_nodes: None, labels: Vec::new() };
         let shared = Arc::new(Shared { state: Mutex::new(state), changed: Condvar::new() });
         fs::create_dir_all(&root)?;
         fuse::mount(shared.clone(), &root).context("cannot mount the card simulator")?;
@@ -146,7 +165,10 @@ impl Simulator {
     }
 
     pub fn unplug_all(&self) -> Result<()> {
-        self.change(|host| host.cards.clear())
+        self.change(|host| {
+            host.cards.clear();
+            host.boards.clear();
+        })
     }
 
     /// Every card loses its functions and faults and gets other node numbers, and the boot ID changes.
@@ -158,8 +180,12 @@ impl Simulator {
         self.change(Host::reboot)
     }
 
-    /// The device that a character device in `/dev` stands for: `<address>` or `<address>-port<N>`.
+    /// The device that a character device in `/dev` stands for: `<address>` or `<address>-port<N>`, or for
+    /// another family a label such as `<address> render` or `group <N>`.
     pub fn identify(&self, major: u32, minor: u32) -> Result<String> {
+        if major == PLAIN_IDENTITY_MAJOR {
+            return self.shared.state.lock().labels.get(minor as usize).cloned().context("no node has had that number");
+        }
         let (slot, port) = (minor as usize / MAX_PORTS, minor as usize % MAX_PORTS);
         let address = self.shared.state.lock().host.slots.get(slot).cloned();
         match (major, address) {
@@ -237,6 +263,11 @@ impl SimulatedCard {
     /// The next load to end fails with a CRC error, whatever its payload.
     pub fn fail_next_load(&self) -> Result<()> {
         self.with(|card| card.fails_next_load = true)
+    }
+
+    /// The reset ioctl times out, as when a function does not let its port quiesce.
+    pub fn fail_resets(&self, fail: bool) -> Result<()> {
+        self.with(|card| card.fails_resets = fail)
     }
 
     /// Alarms follow from the card's thresholds: 90, 93 and 100 °C.

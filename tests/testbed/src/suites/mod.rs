@@ -4,9 +4,46 @@
 //! suite's `tests![…]`. Each test gets a new namespace and a host with no cards. Whatever it stopped is
 //! running again for the next, and its pods, mappings, agents and bitstreams are gone.
 
+mod admission;
+mod applications;
+mod availability;
+mod card_commands;
+mod devices;
+mod families;
+mod health;
+mod install;
 mod local_cluster;
+mod modes;
+mod outages;
+mod programming;
+mod restarts;
+mod serving;
 mod simulator;
+mod statuses;
+mod tenants;
+mod tokens;
 
 use crate::runner::Suite;
 
-pub const SUITES: &[Suite] = &[simulator::SUITE, local_cluster::SUITE];
+/// Longest first, so that the suites which run side by side end at about the same time.
+pub const SUITES: &[Suite] = &[
+    install::SUITE,
+    applications::SUITE,
+    availability::SUITE,
+    programming::SUITE,
+    outages::SUITE,
+    restarts::SUITE,
+    devices::SUITE,
+    families::SUITE,
+    health::SUITE,
+    tenants::SUITE,
+    modes::SUITE,
+    local_cluster::SUITE,
+    serving::SUITE,
+    statuses::SUITE,
+    applications::POOLS,
+    admission::SUITE,
+    tokens::SUITE,
+    card_commands::SUITE,
+    simulator::SUITE,
+];
