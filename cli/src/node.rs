@@ -4,8 +4,11 @@ use std::{fs, io::ErrorKind, path::PathBuf};
 
 use anyhow::{Context, Result, bail};
 use gatefold_bitstream::Store;
-use gatefold_device::{Host, Quarantine, Records};
-use gatefold_model::{card::Card, ledger::Ledger};
+use gatefold_device::{FamilyFlags, Host, Quarantine, Records};
+use gatefold_model::{
+    card::Card,
+    ledger::{Allocation, Ledger},
+};
 
 use crate::exit::Failure;
 
@@ -16,11 +19,13 @@ pub struct Node {
     host_root: PathBuf,
     #[command(flatten)]
     pub state: State,
+    #[command(flatten)]
+    families: FamilyFlags,
 }
 
 impl Node {
-    pub fn host(&self) -> Host {
-        Host::new(&self.host_root)
+    pub fn host(&self) -> Result<Host> {
+        Ok(self.families.host(&self.host_root)?)
     }
 }
 
@@ -50,24 +55,35 @@ impl State {
         ledger.with_context(|| format!("cannot tell which ports pods hold from {}", path.display()))
     }
 
-    /// Refuses a port that a pod holds, or with `None` any such port of the card. The driver cannot protect a pod
-    /// that has not opened its port yet.
+    /// The driver cannot protect a pod that has not opened its port yet.
     pub fn check_unheld(&self, card: &Card, port: Option<u32>) -> Result<()> {
-        let address = &card.pci_address;
-        let held = holders(&self.ledger()?, card).into_iter().find(|(held, _)| port.is_none_or(|port| port == *held));
-        match held {
+        match self.hold(card, port)? {
             None => Ok(()),
-            Some((port, holder)) => bail!(Failure::Refused(format!(
-                "port {port} of card {address} is held by {holder}; --force overrides this"
-            ))),
+            Some(hold) => bail!(Failure::Refused(format!("{hold}; --force overrides this"))),
         }
+    }
+
+    /// Says who holds a port, or with `None` any port of the card. A held function stands for all of them.
+    pub fn hold(&self, card: &Card, port: Option<u32>) -> Result<Option<String>> {
+        let address = &card.pci_address;
+        let ledger = self.ledger()?;
+        let on_card = || ledger.allocations.values().filter(|held| held.device.card == *address);
+        let function = on_card().find(|held| held.device.mode.is_none());
+        let function = function.map(|held| (format!("function {}", held.device.id), held));
+        let port = ledger.held_ports(address).find(|(held, _)| port.is_none_or(|port| port == *held));
+        let found = function.or(port.map(|(port, held)| (format!("port {port}"), held)));
+        Ok(found.map(|(part, held)| format!("{part} of card {address} is held by {}", holder(held))))
     }
 }
 
 /// The held ports of a card, each with its holder.
 pub fn holders(ledger: &Ledger, card: &Card) -> Vec<(u32, String)> {
     let ports = ledger.held_ports(&card.pci_address);
-    ports.map(|(port, held)| (port, held.holder.as_ref().map_or("a pod".to_owned(), ToString::to_string))).collect()
+    ports.map(|(port, held)| (port, holder(held))).collect()
+}
+
+pub fn holder(allocation: &Allocation) -> String {
+    allocation.holder.as_ref().map_or("a pod".to_owned(), ToString::to_string)
 }
 
 #[derive(clap::Args)]
@@ -105,12 +121,20 @@ fn find(cards: Vec<Card>, name: &str) -> Result<Named> {
     let wanted = name.strip_prefix("/dev/").unwrap_or(name).to_lowercase();
     // lspci leaves out domain 0000.
     let is_address = |address: &str| address == wanted || address.strip_prefix("0000:") == Some(&wanted);
-    let is_node = |node: &str| node.strip_prefix("/dev/") == Some(&wanted);
+    let is_node = |node: &str| node.strip_prefix("/dev/").is_some_and(|node| node.eq_ignore_ascii_case(&wanted));
     let known = cards.iter().map(|card| &*card.pci_address).collect::<Vec<_>>().join(", ");
+    let has_part = |card: &&Card| {
+        let devices = || card.fixed_devices.iter();
+        devices().flat_map(|device| &device.pci_addresses).any(|address| is_address(address))
+            || devices().flat_map(|device| &device.nodes).any(|node| is_node(node))
+    };
+    let is_card = |card: &&Card| is_address(&card.pci_address) || card.management_node.as_deref().is_some_and(is_node);
+    // A node that several cards have, such as /dev/vfio/vfio, names none of them.
+    let only_owner = cards.iter().find(has_part).filter(|_| cards.iter().filter(has_part).count() == 1);
+    if let Some(card) = cards.iter().find(is_card).or(only_owner) {
+        return Ok(Named { card: card.clone(), named_port: None });
+    }
     for card in cards {
-        if is_address(&card.pci_address) || card.management_node.as_deref().is_some_and(is_node) {
-            return Ok(Named { card, named_port: None });
-        }
         if let Some(port) = card.ports.iter().find(|port| is_node(&port.node) || is_address(&port.pci_address)) {
             return Ok(Named { named_port: Some(port.number), card });
         }
@@ -135,7 +159,7 @@ impl Named {
 
 #[cfg(test)]
 mod tests {
-    use gatefold_model::card::Port;
+    use gatefold_model::card::{FixedDevice, Port};
 
     use super::*;
 
@@ -150,6 +174,11 @@ mod tests {
             pci_address: "0000:b1:00.0".into(),
             management_node: Some("/dev/dfl-fme.2".into()),
             ports: vec![port(0, "0000:b1:00.0", "/dev/dfl-port.4"), port(1, "0000:b1:00.1", "/dev/dfl-port.0")],
+            fixed_devices: vec![FixedDevice {
+                nodes: vec!["/dev/dri/renderD128".into()],
+                pci_addresses: vec!["0000:b1:00.2".into()],
+                ..FixedDevice::default()
+            }],
             ..Card::default()
         };
         find(vec![card], name)
@@ -161,6 +190,8 @@ mod tests {
             ("0000:B1:00.0", None),
             ("b1:00.0", None),
             ("/dev/dfl-fme.2", None),
+            ("/dev/dri/renderD128", None),
+            ("b1:00.2", None),
             ("dfl-port.4", Some(0)),
             ("dfl-port.0", Some(1)),
             ("0000:b1:00.1", Some(1)),

@@ -31,7 +31,7 @@ struct Report {
 
 impl Inventory {
     pub fn run(self) -> anyhow::Result<()> {
-        let (mut cards, records) = (self.node.host().cards()?, self.node.state.records());
+        let (mut cards, records) = (self.node.host()?.cards()?, self.node.state.records());
         for card in &mut cards {
             records.mark_tenant_images(card).iter().for_each(output::warn);
         }
@@ -48,6 +48,9 @@ fn row(card: &CardStatus) -> [String; 6] {
         cell(card.numa_node),
         card.devices.len().to_string(),
         cell((!card.resources.is_empty()).then(|| card.resources.join(","))),
-        output::health(&card.health),
+        match &card.note {
+            Some(note) if card.health.healthy => format!("{} ({note})", output::health(&card.health)),
+            _ => output::health(&card.health),
+        },
     ]
 }

@@ -1,6 +1,5 @@
 //! Reads Kubernetes objects from YAML or JSON files, and says where in the file each of their parts is.
 
-mod text;
 mod tree;
 
 use std::{
@@ -10,6 +9,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use gatefold_text as text;
 use serde::Deserialize;
 use serde_json::Value;
 use serde_path_to_error::Segment;

@@ -3,6 +3,7 @@
 //! Each scans the card afresh, because the node names in the caller's copy may since have passed to another card.
 
 use std::{
+    collections::BTreeSet,
     fs::File,
     io::{self, ErrorKind},
     os::unix::fs::OpenOptionsExt,
@@ -13,16 +14,18 @@ use std::{
 
 use gatefold_model::card::{Card, Port, Reason};
 
-use crate::{Error, Host, PortInfo, pci, sysfs};
+use crate::{Error, Host, PortInfo, pci, sysfs, vfio};
 
 /// How long a rebound card may take to show its devices.
 const REBIND_TIMEOUT: Duration = Duration::from_secs(5);
 
 impl Host {
-    /// Clears a port's errors and resets its function. Fails with [`Error::InUse`] if a process holds it open.
+    /// Clears a port's errors and resets its function. Fails with [`Error::InUse`] if a process holds it open,
+    /// or one of the PCI functions behind it.
     pub fn reset(&self, card: &Card, port: u32) -> Result<(), Error> {
         let card = self.rescan(card)?;
-        let (family, port) = (self.family(&card)?, find_port(&card, port)?);
+        let (family, port) = (self.programmer(&card)?, find_port(&card, port)?);
+        let _dependants = self.lock_dependants(&card)?;
         let device = self.open_exclusively(port)?;
         family.clear_errors(&self.function(&port.pci_address), port)?;
         family.reset(&device).map_err(Error::io("reset", &self.node_path(&port.node)))
@@ -30,6 +33,7 @@ impl Host {
 
     /// Whether [`Self::release`] could succeed, as far as can be told without opening anything.
     pub fn check_release(&self, card: &Card, port: u32) -> Result<(), Error> {
+        self.programmer(card)?;
         management_node(card)?;
         match find_port(card, port)?.pci_address == card.pci_address {
             true => Ok(()),
@@ -42,7 +46,7 @@ impl Host {
         let card = self.rescan(card)?;
         self.check_release(&card, port)?;
         let (path, device) = self.open_management(&card)?;
-        match self.family(&card)?.release(&device, port) {
+        match self.programmer(&card)?.release(&device, port) {
             Err(error) if error.kind() == ErrorKind::ResourceBusy => {
                 Err(Error::InUse { node: find_port(&card, port)?.node.clone() })
             }
@@ -52,6 +56,7 @@ impl Host {
 
     /// Whether [`Self::assign`] could succeed, as far as can be told without opening anything.
     pub fn check_assign(&self, card: &Card, port: u32) -> Result<(), Error> {
+        self.programmer(card)?;
         management_node(card)?;
         self.check_no_virtual_functions(card)?;
         match find_port(card, port) {
@@ -65,7 +70,7 @@ impl Host {
         let card = self.rescan(card)?;
         self.check_assign(&card, port)?;
         let (path, device) = self.open_management(&card)?;
-        self.family(&card)?.assign(&device, port).map_err(|error| match error.kind() {
+        self.programmer(&card)?.assign(&device, port).map_err(|error| match error.kind() {
             ErrorKind::InvalidInput => Error::NoPort { card: card.pci_address.clone(), port },
             _ => Error::io("assign the port through", &path)(error),
         })
@@ -76,8 +81,9 @@ impl Host {
         if card.loading {
             return Err(Error::Loading { card: card.pci_address.clone() });
         }
+        self.check_dependants(card)?;
         self.check_no_virtual_functions(card)?;
-        let wanted = self.family(card)?.pci_driver();
+        let wanted = self.programmer(card)?.pci_driver();
         match self.function(&card.pci_address).driver() {
             Some(driver) if driver != wanted => {
                 Err(Error::refused(&card.pci_address, format!("is bound to {driver}, which may be using it")))
@@ -91,11 +97,12 @@ impl Host {
     pub fn recover(&self, card: &Card) -> Result<Card, Error> {
         let card = self.rescan(card)?;
         self.check_recover(&card)?;
+        let _dependants = self.lock_dependants(&card)?;
         // Closed again before the unbind, since a descriptor must not outlive its device.
         drop(card.ports.iter().map(|port| self.open_exclusively(port)).collect::<Result<Vec<_>, _>>()?);
 
         let address = &card.pci_address;
-        let driver = self.root().join(pci::DRIVERS).join(self.family(&card)?.pci_driver());
+        let driver = self.root().join(pci::DRIVERS).join(self.programmer(&card)?.pci_driver());
         let tell = |file| {
             let path = driver.join(file);
             sysfs::write(&path, address).map_err(Error::io("write to", &path))
@@ -118,15 +125,16 @@ impl Host {
     /// Asks the management device. Waits for any load to end.
     pub fn api_version(&self, card: &Card) -> Result<u32, Error> {
         let card = self.rescan(card)?;
+        let family = self.programmer(&card)?;
         let (path, device) = self.open_management(&card)?;
-        self.family(&card)?.api_version(&device).map_err(Error::io("query", &path))
+        family.api_version(&device).map_err(Error::io("query", &path))
     }
 
     /// Asks a port's device. **This resets the port's function** unless another process holds the port open.
     pub fn port_info(&self, card: &Card, port: u32) -> Result<PortInfo, Error> {
         let card = self.rescan(card)?;
         let node = &find_port(&card, port)?.node;
-        self.family(&card)?.port_info(&self.open(node, 0)?).map_err(Error::io("query", &self.node_path(node)))
+        self.programmer(&card)?.port_info(&self.open(node, 0)?).map_err(Error::io("query", &self.node_path(node)))
     }
 
     pub(crate) fn rescan(&self, card: &Card) -> Result<Card, Error> {
@@ -136,6 +144,22 @@ impl Host {
     /// The drivers refuse this while anyone has the port open, and then keep others out.
     pub(crate) fn open_exclusively(&self, port: &Port) -> Result<File, Error> {
         self.open(&port.node, libc::O_EXCL)
+    }
+
+    /// Refuses a card of which sysfs shows a function in use through VFIO. Returns the nodes of all such functions' groups.
+    pub(crate) fn check_dependants(&self, card: &Card) -> Result<BTreeSet<String>, Error> {
+        let faulty = |fault| Error::Faulty { card: card.pci_address.clone(), fault };
+        let dependants = self.programmer(card)?.dependants(&self.function(&card.pci_address));
+        let nodes = dependants.iter().map(|function| match vfio::group_node(function).map_err(faulty)? {
+            node if vfio::is_open(function) => Err(Error::InUse { node }),
+            node => Ok(node),
+        });
+        nodes.collect()
+    }
+
+    /// Holding a port says nothing about VFIO's users. Holding their groups shows that there are none, and keeps it so.
+    pub(crate) fn lock_dependants(&self, card: &Card) -> Result<Vec<File>, Error> {
+        self.check_dependants(card)?.iter().map(|node| self.open(node, 0)).collect()
     }
 
     pub(crate) fn open_management(&self, card: &Card) -> Result<(PathBuf, File), Error> {

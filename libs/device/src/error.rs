@@ -31,6 +31,9 @@ pub enum Error {
     Refused { card: String, why: String },
     #[error("cannot use {path}: {why}")]
     BadState { path: PathBuf, why: String },
+    /// `place` is the file, with the line if there is one.
+    #[error("{place}: {what}")]
+    BadCardsFile { place: String, what: String },
 }
 
 impl Error {

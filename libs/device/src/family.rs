@@ -14,24 +14,35 @@ pub trait Family: Send + Sync {
     /// The name in [`Card::driver`].
     fn name(&self) -> &'static str;
 
-    fn pci_driver(&self) -> &'static str;
+    /// A directory below the host root whose links lead to the functions that the driver has bound.
+    fn listing(&self) -> Option<String>;
 
-    /// The directory under `/sys/class` that leads to the functions which the driver has bound.
-    fn class(&self) -> &'static str;
-
-    /// Whether the driver would bind a function with these IDs.
+    /// Whether a function with these IDs is worth a closer look.
     fn supports(&self, ids: Ids) -> bool;
 
-    fn model(&self, function: &Function) -> Option<String>;
-
-    /// Whether the driver has bound this function and it stands for a card. Cheap, and reads no register.
+    /// Whether this function may stand for a card. Cheap, and reads no register.
     fn has_card(&self, function: &Function) -> bool;
 
-    /// `None` exactly when [`Self::has_card`] is false. Opens no device.
+    /// `None` if the function stands for no card of this family. Opens no device.
     fn scan(&self, function: &Function) -> Option<Card>;
 
     /// Facts for people, by name. Opens no device.
     fn attributes(&self, function: &Function) -> BTreeMap<&'static str, String>;
+
+    /// `None` if the cards are only handed out, and their workloads program them.
+    fn programmer(&self) -> Option<&dyn Programmer> {
+        None
+    }
+}
+
+/// A family whose cards Gatefold binds, resets and programs.
+pub trait Programmer: Family {
+    fn pci_driver(&self) -> &'static str;
+
+    fn model(&self, function: &Function) -> Option<String>;
+
+    /// The functions bound to `vfio-pci` that a load or a reset of the card would disturb.
+    fn dependants<'a>(&self, function: &Function<'a>) -> Vec<Function<'a>>;
 
     /// `function` is the one that has the port. The caller holds the port exclusively.
     fn clear_errors(&self, function: &Function, port: &Port) -> Result<(), Error>;

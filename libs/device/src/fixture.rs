@@ -14,7 +14,7 @@ use tempfile::TempDir;
 
 use crate::{
     Error, Host, PortInfo, Records,
-    family::{Family, Rejection},
+    family::{Family, Programmer, Rejection},
     intel::{DFL, Intel},
     pci::{self, Function, Ids},
 };
@@ -48,6 +48,11 @@ impl Tree {
         tree
     }
 
+    /// Without [`CARD`].
+    pub fn empty() -> Self {
+        Self::new("", "")
+    }
+
     fn new(fme: &'static str, port: &'static str) -> Self {
         let dir = tempfile::tempdir().unwrap();
         Self { host: Host::new(dir.path()), records: Records::new(dir.path().join("state")), fme, port, dir }
@@ -58,6 +63,26 @@ impl Tree {
             self.write(self.pci(address).join(file), value);
         }
         self.pci(address)
+    }
+
+    pub fn add_files(&self, address: &str, files: &[(&str, &str)]) {
+        files.iter().for_each(|(file, value)| self.write(self.pci(address).join(file), value));
+    }
+
+    pub fn add_node(&self, node: &str) {
+        self.write(self.dir.path().join(node.trim_start_matches('/')), "");
+    }
+
+    /// Gives a function a driver and an IOMMU group, and the group its nodes.
+    pub fn bind(&self, address: &str, driver: &str, group: u32) {
+        let driver = self.dir.path().join(pci::DRIVERS).join(driver);
+        let group_dir = self.dir.path().join(format!("sys/kernel/iommu_groups/{group}"));
+        fs::create_dir_all(&driver).unwrap();
+        self.write(group_dir.join("devices").join(address), "");
+        symlink(driver, self.pci(address).join("driver")).unwrap();
+        symlink(group_dir, self.pci(address).join("iommu_group")).unwrap();
+        self.add_node("/dev/vfio/vfio");
+        self.add_node(&format!("/dev/vfio/{group}"));
     }
 
     pub fn add_dfl(&self, address: &str, index: u32) {
@@ -144,6 +169,25 @@ macro_rules! as_dfl {
 }
 
 impl Family for Programmable {
+    fn programmer(&self) -> Option<&dyn Programmer> {
+        Some(self)
+    }
+
+    as_dfl! {
+        name() -> &'static str;
+        listing() -> Option<String>;
+        supports(ids: Ids) -> bool;
+        has_card(function: &Function) -> bool;
+        scan(function: &Function) -> Option<Card>;
+        attributes(function: &Function) -> BTreeMap<&'static str, String>;
+    }
+}
+
+impl Programmer for Programmable {
+    fn dependants<'a>(&self, function: &Function<'a>) -> Vec<Function<'a>> {
+        self.dfl.dependants(function)
+    }
+
     fn program(&self, _: &Function, _: &File, port: u32, payload: &[u8]) -> Result<(), Rejection> {
         assert_eq!(self.records.get(CARD, port).unwrap(), Some(crate::Record::Loading), "a crash now would mislead");
         if payload.len() != NLB0.len() {
@@ -157,14 +201,8 @@ impl Family for Programmable {
     }
 
     as_dfl! {
-        name() -> &'static str;
         pci_driver() -> &'static str;
-        class() -> &'static str;
-        supports(ids: Ids) -> bool;
         model(function: &Function) -> Option<String>;
-        has_card(function: &Function) -> bool;
-        scan(function: &Function) -> Option<Card>;
-        attributes(function: &Function) -> BTreeMap<&'static str, String>;
         clear_errors(function: &Function, port: &Port) -> Result<(), Error>;
         reset(port: &File) -> io::Result<()>;
         release(management: &File, port: u32) -> io::Result<()>;

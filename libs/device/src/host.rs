@@ -1,57 +1,60 @@
 //! Finds the cards of a host.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashMap},
-    ffi::OsString,
+    collections::{BTreeMap, BTreeSet},
     fs,
-    io::ErrorKind,
-    os::unix::fs::DirEntryExt,
     path::{Path, PathBuf},
     sync::Arc,
 };
 
-use gatefold_model::card::{Card, Fault, Reason};
-use parking_lot::Mutex;
+use gatefold_model::card::Card;
 
 use crate::{
     Error,
-    family::Family,
+    alveo::{self, Alveo},
+    configured::Configured,
+    family::{Family, Programmer},
     intel::{DFL, Intel, OPAE},
-    pci::{self, Function},
+    pci::{self, Bus, Function},
     sysfs,
 };
 
 /// A host's cards. Keep one and clone it: clones share what it remembers to make scans cheap.
 #[derive(Clone)]
 pub struct Host {
-    root: Arc<Path>,
-    families: Arc<[Box<dyn Family>]>,
-    /// Whether a PCI function has supported IDs. A server has hundreds, too many to read each second. The key is name
-    /// and inode, so a function that is removed and found again is read again.
-    supported: Arc<Mutex<HashMap<(OsString, u64), bool>>>,
+    bus: Arc<Bus>,
+    configured: Arc<Configured>,
+    built_in: Arc<[Box<dyn Family>]>,
 }
 
 impl Host {
-    /// `root` holds the host's `sys` and `dev`.
+    /// A host with the default [`FamilyFlags`](crate::FamilyFlags). `root` holds its `sys` and `dev`.
     pub fn new(root: impl Into<PathBuf>) -> Self {
-        Self::with_families(root.into(), vec![Box::new(Intel::new(DFL)), Box::new(Intel::new(OPAE))])
+        Self::with_settings(root.into(), Some(alveo::Settings::default()), Configured::default())
     }
 
-    pub(crate) fn with_families(root: PathBuf, families: Vec<Box<dyn Family>>) -> Self {
-        Self { root: root.into(), families: families.into(), supported: Arc::default() }
+    pub(crate) fn with_settings(root: PathBuf, alveo: Option<alveo::Settings>, configured: Configured) -> Self {
+        let mut built_in: Vec<Box<dyn Family>> = vec![Box::new(Intel::new(DFL)), Box::new(Intel::new(OPAE))];
+        built_in.extend(alveo.map(|settings| Box::new(Alveo::new(settings)) as _));
+        Self { configured: Arc::new(configured), ..Self::with_families(root, built_in) }
+    }
+
+    pub(crate) fn with_families(root: PathBuf, built_in: Vec<Box<dyn Family>>) -> Self {
+        Self { bus: Arc::new(Bus::new(root)), configured: Arc::default(), built_in: built_in.into() }
     }
 
     pub fn root(&self) -> &Path {
-        &self.root
+        &self.bus.root
     }
 
-    /// The PCI addresses of the cards, sorted. Reads no register, so a hung card cannot block it.
+    /// The PCI addresses to scan for cards, sorted. Reads no register, so a hung card cannot block it.
     pub fn addresses(&self) -> Result<Vec<String>, Error> {
-        let mut candidates = self.supported_functions()?;
-        candidates.extend(self.bound_functions());
+        let supported = self.bus.functions(|ids| self.families().any(|family| family.supports(ids)))?;
+        let candidates: BTreeSet<_> =
+            supported.into_iter().map(|function| function.address).chain(self.bound_functions()).collect();
         let is_card = |address: &String| {
             let function = self.function(address);
-            self.families.iter().any(|family| family.has_card(&function)) || self.intended_family(&function).is_some()
+            self.families().any(|family| family.has_card(&function)) || self.intended_family(&function).is_some()
         };
         Ok(candidates.into_iter().filter(is_card).collect())
     }
@@ -61,7 +64,13 @@ impl Host {
     /// A load that starts in the middle of a scan can block that scan until the load ends.
     pub fn card(&self, address: &str) -> Option<Card> {
         let function = pci::is_address(address).then(|| self.function(address))?;
-        self.families.iter().find_map(|family| family.scan(&function)).or_else(|| self.driverless_card(&function))
+        let mut card =
+            self.families().find_map(|family| family.scan(&function)).or_else(|| self.driverless_card(&function))?;
+        // A further function that the cards file describes is a card of its own, and must not be offered twice.
+        let is_taken = |part: &String| part != address && self.configured.claims(&self.function(part));
+        card.ports.retain(|port| !is_taken(&port.pci_address));
+        card.fixed_devices.retain(|device| !device.pci_addresses.iter().any(is_taken));
+        Some(card)
     }
 
     pub fn cards(&self) -> Result<Vec<Card>, Error> {
@@ -87,79 +96,48 @@ impl Host {
     }
 
     pub(crate) fn function(&self, address: &str) -> Function<'_> {
-        Function::new(&self.root, address)
+        self.bus.function(address)
     }
 
-    pub(crate) fn family(&self, card: &Card) -> Result<&dyn Family, Error> {
-        let family = self.families.iter().find(|family| family.name() == card.driver);
-        family.map(Box::as_ref).ok_or_else(|| Error::refused(&card.pci_address, "has no supported driver"))
+    /// The cards file comes first, so that it can take over a card from any other family.
+    fn families(&self) -> impl Iterator<Item = &dyn Family> {
+        [&*self.configured as &dyn Family].into_iter().chain(self.built_in.iter().map(Box::as_ref))
     }
 
-    fn supported_functions(&self) -> Result<BTreeSet<String>, Error> {
-        let dir = self.root.join(pci::DEVICES);
-        let entries = match fs::read_dir(&dir) {
-            Ok(entries) => entries,
-            // A host can lack a PCI bus. A root without `sys` is a mistake.
-            Err(error) if error.kind() == ErrorKind::NotFound && self.root.join("sys").is_dir() => {
-                return Ok(BTreeSet::new());
-            }
-            Err(error) => return Err(Error::io("list", &dir)(error)),
-        };
-        let known = std::mem::take(&mut *self.supported.lock());
-        let (mut seen, mut addresses) = (HashMap::with_capacity(known.len()), BTreeSet::new());
-        for entry in entries {
-            let entry = entry.map_err(Error::io("list", &dir))?;
-            let key = (entry.file_name(), entry.ino());
-            let address = key.0.to_string_lossy();
-            let read = || Some(self.supports(self.function(&address).ids()?));
-            let Some(supported) = known.get(&key).copied().or_else(read) else { continue };
-            if supported {
-                addresses.insert(address.into_owned());
-            }
-            seen.insert(key, supported);
-        }
-        *self.supported.lock() = seen;
-        Ok(addresses)
+    fn family(&self, card: &Card) -> Option<&dyn Family> {
+        self.families().find(|family| family.name() == card.driver)
+    }
+
+    pub(crate) fn programmer(&self, card: &Card) -> Result<&dyn Programmer, Error> {
+        let why = || format!("is of the family {}, which Gatefold does not program, reset or bind", card.driver);
+        self.family(card).and_then(Family::programmer).ok_or_else(|| Error::refused(&card.pci_address, why()))
     }
 
     /// Finds cards of any vendor, provided that one of the drivers took them.
     fn bound_functions(&self) -> impl Iterator<Item = String> {
-        let classes = self.root.join("sys/class");
-        let links = self.families.iter().flat_map(move |family| sysfs::children(&classes.join(family.class()), ""));
-        links.filter_map(|link| {
+        let listings = self.families().filter_map(Family::listing);
+        listings.flat_map(|listing| sysfs::children(&self.root().join(listing), "")).filter_map(|link| {
             fs::read_link(link).ok()?.to_str()?.rsplit('/').find(|part| pci::is_address(part)).map(str::to_owned)
         })
     }
 
-    fn supports(&self, ids: pci::Ids) -> bool {
-        self.families.iter().any(|family| family.supports(ids))
-    }
-
-    /// The family that should have this function, if it is a card's main one. One whose driver is loaded is preferred.
-    fn intended_family(&self, function: &Function) -> Option<&dyn Family> {
-        let ids = function.ids()?;
-        let is_secondary = function.physical().is_some()
-            || function.first_sibling().and_then(|first| first.ids()).is_some_and(|ids| self.supports(ids));
-        let families = self.families.iter().filter(|family| !is_secondary && family.supports(ids));
-        families.min_by_key(|family| !self.root.join(pci::DRIVERS).join(family.pci_driver()).exists()).map(Box::as_ref)
+    /// The programmer that should have this function, if it is a card's main one. One whose driver is loaded is
+    /// preferred. The other families report their driverless cards themselves.
+    fn intended_family(&self, function: &Function) -> Option<&dyn Programmer> {
+        let supporting =
+            |ids| self.families().filter_map(Family::programmer).filter(move |family| family.supports(ids));
+        let is_secondary = || {
+            let first = function.first_sibling().and_then(|first| first.ids());
+            function.physical().is_some() || first.is_some_and(|ids| supporting(ids).next().is_some())
+        };
+        let families = supporting(function.ids()?).filter(|_| !is_secondary());
+        families.min_by_key(|family| !self.root().join(pci::DRIVERS).join(family.pci_driver()).exists())
     }
 
     fn driverless_card(&self, function: &Function) -> Option<Card> {
         let family = self.intended_family(function)?;
-        let (address, wanted) = (&function.address, family.pci_driver());
-        let message = match function.driver() {
-            None => format!("no driver is bound to {address}; it needs {wanted}"),
-            Some(driver) if driver == wanted => format!("{driver} shows no management device or port for {address}"),
-            Some(driver) => format!("{address} is bound to {driver}, not {wanted}"),
-        };
-        Some(Card {
-            pci_address: address.clone(),
-            driver: family.name().to_owned(),
-            model: family.model(function),
-            numa_node: function.number("numa_node"),
-            fault: Some(Fault::new(Reason::NoDriver, message)),
-            ..Card::default()
-        })
+        let fault = Some(function.lacks_driver(family.pci_driver()));
+        Some(Card { model: family.model(function), fault, ..function.card(family.name()) })
     }
 }
 

@@ -5,21 +5,27 @@
 //! - The last close of a port resets its function, so a scan reads sysfs and never opens a device.
 //! - The kernel loads any image into any port, in use or not, so [`Host::load`] makes those checks.
 
+mod alveo;
+mod configured;
 mod control;
 mod error;
 mod family;
 #[cfg(test)]
 mod fixture;
+mod flags;
 mod host;
 mod intel;
 mod ioctl;
 mod load;
 mod pci;
+mod sensors;
 mod state;
 mod sysfs;
+mod vfio;
 
 pub use error::{Error, LoadError};
 pub use family::{PortInfo, Region};
+pub use flags::FamilyFlags;
 pub use host::Host;
 pub use load::{LoadOptions, Outcome, holds};
 pub use state::{

@@ -51,10 +51,12 @@ impl Host {
         bitstream: &Bitstream,
         force_reload: bool,
     ) -> Result<Outcome, Error> {
+        self.programmer(card)?;
         check_interface(card, bitstream)?;
         if !force_reload && holds(records, card, port, bitstream.digest()) {
             return Ok(Outcome::AlreadyLoaded);
         }
+        self.check_dependants(card)?;
         check_port(card, find_port(card, port)?)?;
         Ok(Outcome::Loaded)
     }
@@ -75,10 +77,11 @@ impl Host {
             return Ok(Outcome::AlreadyLoaded);
         }
         let (address, digest, afu) = (&card.pci_address, bitstream.digest(), bitstream.afu());
-        let (family, target, boot_id) = (self.family(card)?, find_port(card, port)?, boot_id()?);
+        let (family, target, boot_id) = (self.programmer(card)?, find_port(card, port)?, boot_id()?);
 
         // Held until the record is final, which also keeps any other loader from writing it.
         let _exclusive = self.open_exclusively(target)?;
+        let _dependants = self.lock_dependants(card)?;
         let (management_path, management) = self.open_management(card)?;
         family.clear_errors(&self.function(&target.pci_address), target)?;
         if let Some(clocks) = bitstream.user_clocks() {

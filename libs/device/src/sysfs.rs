@@ -54,6 +54,17 @@ pub fn interpret<T>(
     }
 }
 
+/// Reads and parses an attribute that must be there.
+pub fn require<T>(path: &Path, expected: &str, parse: impl FnOnce(&str) -> Option<T>) -> Result<T, Fault> {
+    interpret(path, read(path), expected, parse)?.ok_or_else(|| fault(Reason::Unreadable, path, "is missing"))
+}
+
+/// `node` is a host path, such as `/dev/dfl-port.0`.
+pub fn check_node(root: &Path, node: &str) -> Result<(), Fault> {
+    let path = root.join(node.trim_start_matches('/'));
+    if path.exists() { Ok(()) } else { Err(fault(Reason::Unreadable, &path, "is missing")) }
+}
+
 pub fn fault(reason: Reason, path: &Path, what: &str) -> Fault {
     Fault::new(reason, format!("{} {what}", path.display()))
 }

@@ -19,7 +19,7 @@ pub struct Assign {
 
 impl Assign {
     pub fn run(self) -> anyhow::Result<()> {
-        let (host, port) = (self.change.node.host(), self.port);
+        let (host, port) = (self.change.node.host()?, self.port);
         let card = &self.change.name.find(&host)?.card;
         if !self.force {
             self.change.node.state.check_unheld(card, Some(port))?;

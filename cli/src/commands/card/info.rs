@@ -5,7 +5,7 @@ use gatefold_device::{Host, PortInfo, Record};
 use gatefold_model::card::Card;
 use serde::Serialize;
 
-use super::view::{CardView, PortView, Viewer};
+use super::view::{CardView, FixedDeviceView, PortView, Viewer};
 use crate::{
     node::{CardName, Node},
     output::{self, Output, health},
@@ -51,7 +51,7 @@ struct Devices {
 
 impl Info {
     pub fn run(self) -> Result<()> {
-        let host = self.node.host();
+        let host = self.node.host()?;
         let mut named = self.name.find(&host)?;
         named.card.ports.retain(|port| named.named_port.is_none_or(|number| number == port.number));
         if self.open && !self.force {
@@ -84,6 +84,7 @@ fn text(Report { card, attributes, devices }: &Report) -> String {
         ("Interface ID", card.interface_id.map(|id| id.to_string())),
         ("NUMA node", card.numa_node.map(|node| node.to_string())),
         ("Health", Some(health(&card.health))),
+        ("Note", card.note.clone()),
         ("Loading", card.loading.then(|| "true".to_owned())),
         ("Temperature", card.temperature_celsius.map(|degrees| format!("{degrees:.1} °C"))),
         ("Power", card.power_watts.map(|watts| format!("{watts:.1} W"))),
@@ -92,7 +93,19 @@ fn text(Report { card, attributes, devices }: &Report) -> String {
     let attributes = output::fields(attributes.iter().map(|(name, value)| (*name, Some(value.clone()))));
     let info = |port: &PortView| devices.as_ref()?.ports.get(&port.node);
     let ports = card.ports.iter().map(|port| port_text(port, info(port)));
-    [summary, attributes].into_iter().chain(ports).collect::<Vec<_>>().join("\n\n")
+    let fixed_devices = card.fixed_devices.iter().map(device_text);
+    [summary, attributes].into_iter().chain(ports).chain(fixed_devices).collect::<Vec<_>>().join("\n\n")
+}
+
+fn device_text(device: &FixedDeviceView) -> String {
+    output::fields([
+        ("Device", Some(device.id.clone())),
+        ("Resource", Some(device.resource.clone())),
+        ("Nodes", Some(device.nodes.join(", "))),
+        ("PCI addresses", Some(device.pci_addresses.join(", "))),
+        ("Health", Some(health(&device.health))),
+        ("Holder", device.holder.clone()),
+    ])
 }
 
 fn port_text(port: &PortView, info: Option<&PortInfo>) -> String {

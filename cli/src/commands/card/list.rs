@@ -1,10 +1,10 @@
-use super::view::{CardView, PortView, Viewer};
+use super::view::{CardView, FixedDeviceView, PortView, Viewer};
 use crate::{
     node::Node,
     output::{self, Output, cell},
 };
 
-/// List this host's cards and their ports
+/// List this host's cards, with their ports and other devices
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  kubectl fpga card list\n  kubectl fpga card list -o json")]
 pub struct List {
@@ -22,15 +22,23 @@ struct Report {
 impl List {
     pub fn run(self) -> anyhow::Result<()> {
         let viewer = Viewer::new(&self.node.state);
-        let cards = self.node.host().cards()?.iter().map(|card| viewer.view(card)).collect();
+        let cards = self.node.host()?.cards()?.iter().map(|card| viewer.view(card)).collect();
         self.output.print(&Report { cards }, |report| {
             let rows = report.cards.iter().flat_map(|card| {
-                let portless = card.ports.is_empty().then_some(None);
-                card.ports.iter().map(Some).chain(portless).map(|port| row(card, port))
+                let portless = (card.ports.is_empty() && card.fixed_devices.is_empty()).then_some(None);
+                let ports = card.ports.iter().map(Some).chain(portless).map(|port| row(card, port));
+                ports.chain(card.fixed_devices.iter().map(|device| device_row(card, device)))
             });
             output::table(["CARD", "MANAGEMENT", "PORT", "NODE", "INTERFACE", "AFU", "HEALTH", "HOLDER"], rows)
         })
     }
+}
+
+fn device_row(card: &CardView, device: &FixedDeviceView) -> [String; 8] {
+    let [address, management, port, _, interface, afu, ..] = row(card, None);
+    let nodes = cell((!device.nodes.is_empty()).then(|| device.nodes.join(",")));
+    let health = device.health.reason.as_deref().unwrap_or("Healthy").to_owned();
+    [address, management, port, nodes, interface, afu, health, cell(device.holder.as_ref())]
 }
 
 fn row(card: &CardView, port: Option<&PortView>) -> [String; 8] {

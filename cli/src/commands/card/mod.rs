@@ -4,6 +4,7 @@ mod list;
 mod program;
 mod recover;
 mod release;
+mod trust;
 mod view;
 
 use gatefold_model::card::Card;
@@ -21,6 +22,7 @@ pub enum Command {
     Release(release::Release),
     Assign(assign::Assign),
     Recover(recover::Recover),
+    Trust(trust::Trust),
 }
 
 impl Command {
@@ -32,6 +34,7 @@ impl Command {
             Self::Release(command) => command.run(),
             Self::Assign(command) => command.run(),
             Self::Recover(command) => command.run(),
+            Self::Trust(command) => command.run(),
         }
     }
 }

@@ -10,7 +10,7 @@ use crate::{exit::Failure, node::Bitstreams, output};
 
 /// Load a bitstream into a port
 ///
-/// A bitstream for another interface, and a port that a process holds open, are refused even with --force.
+/// A bitstream for another interface, and a port or function that a process holds open, are refused even with --force.
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
@@ -38,7 +38,7 @@ pub struct Program {
 
 impl Program {
     pub fn run(self) -> Result<()> {
-        let (host, state) = (self.change.node.host(), &self.change.node.state);
+        let (host, state) = (self.change.node.host()?, &self.change.node.state);
         let named = self.change.name.find(&host)?;
         let (card, port, records) = (&named.card, named.port(self.port)?, state.records());
         let bitstream = self.bitstream(card)?;

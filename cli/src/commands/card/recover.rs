@@ -5,7 +5,7 @@ use crate::exit::Failure;
 
 /// Rebind the driver of an idle card that a failed load left disabled
 ///
-/// A card with an open port or with virtual functions is refused even with --force.
+/// A card with an open port or function, or with virtual functions is refused even with --force.
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
@@ -21,7 +21,7 @@ pub struct Recover {
 
 impl Recover {
     pub fn run(self) -> anyhow::Result<()> {
-        let host = self.change.node.host();
+        let host = self.change.node.host()?;
         let card = &self.change.name.find(&host)?.card;
         if !self.force {
             self.change.node.state.check_unheld(card, None)?;
@@ -30,7 +30,7 @@ impl Recover {
             host.check_recover(card)?;
         } else {
             let now = host.recover(card)?;
-            if let Some(fault) = now.fault.iter().chain(now.ports.iter().flat_map(|port| &port.fault)).next() {
+            if let Some(fault) = now.first_fault() {
                 bail!(Failure::Card(format!("card {} was rebound, and is still faulty: {fault}", card.pci_address)));
             }
         }

@@ -19,7 +19,7 @@ pub struct Release {
 
 impl Release {
     pub fn run(self) -> anyhow::Result<()> {
-        let host = self.change.node.host();
+        let host = self.change.node.host()?;
         let named = self.change.name.find(&host)?;
         let (card, port) = (&named.card, named.port(self.port)?);
         if !self.force {

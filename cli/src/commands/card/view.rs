@@ -25,11 +25,25 @@ pub struct CardView {
     pub management_node: Option<String>,
     #[serde(flatten)]
     pub health: Health,
+    pub note: Option<String>,
     pub loading: bool,
     pub temperature_celsius: Option<f64>,
     pub power_watts: Option<f64>,
     pub error_registers_set: u32,
     pub ports: Vec<PortView>,
+    pub fixed_devices: Vec<FixedDeviceView>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct FixedDeviceView {
+    pub id: String,
+    pub resource: String,
+    pub nodes: Vec<String>,
+    pub pci_addresses: Vec<String>,
+    #[serde(flatten)]
+    pub health: Health,
+    pub holder: Option<String>,
 }
 
 #[derive(Serialize)]
@@ -69,6 +83,14 @@ impl Viewer {
             holder: holders.iter().find(|(held, _)| *held == port.number).map(|(_, holder)| holder.clone()),
             record: record(port.number).unwrap_or_default(),
         });
+        let fixed_devices = card.fixed_devices.iter().map(|device| FixedDeviceView {
+            id: device.id.clone(),
+            resource: device.resource.clone(),
+            nodes: device.nodes.clone(),
+            pci_addresses: device.pci_addresses.clone(),
+            health: card.fault.as_ref().or(device.fault.as_ref()).into(),
+            holder: self.ledger.allocations.get(&device.id).map(node::holder),
+        });
         CardView {
             pci_address: card.pci_address.clone(),
             driver: card.driver.clone(),
@@ -76,12 +98,14 @@ impl Viewer {
             interface_id: card.interface,
             numa_node: card.numa_node,
             management_node: card.management_node.clone(),
-            health: card.fault.iter().chain(card.ports.iter().flat_map(|port| &port.fault)).next().into(),
+            health: card.first_fault().into(),
+            note: card.note.clone(),
             loading: card.loading,
             temperature_celsius: card.sensors.temperature_celsius,
             power_watts: card.sensors.power_watts,
             error_registers_set: card.sensors.error_registers_set,
             ports: ports.collect(),
+            fixed_devices: fixed_devices.collect(),
         }
     }
 }

@@ -9,8 +9,8 @@ use std::{
 
 use parking_lot::Mutex;
 
-use super::{Dialect, sensors::Sources};
-use crate::{pci::Function, sysfs};
+use super::Dialect;
+use crate::{pci::Function, sensors::Sources, sysfs};
 
 /// How long it can take to notice sensors whose driver came after the card's.
 const MAX_AGE: Duration = Duration::from_secs(30);

@@ -4,6 +4,7 @@
 
 mod dfl;
 mod layout;
+mod ofs;
 mod opae;
 mod scan;
 mod sensors;
@@ -22,10 +23,11 @@ pub use opae::OPAE;
 use self::layout::{Devices, Layouts};
 use crate::{
     Error,
-    family::{Family, PortInfo, Rejection},
+    family::{Family, PortInfo, Programmer, Rejection},
     ioctl::Abi,
     pci::{Function, Ids},
-    sysfs,
+    sensors::Sources,
+    sysfs, vfio,
 };
 
 /// What differs between the drivers. Devices are at `<PCI function>/<class>/<container>/<FME or port>`.
@@ -41,7 +43,7 @@ pub struct Dialect {
     interface_id: &'static str,
     fme_errors: &'static str,
     clear_port_errors: &'static str,
-    find_sensors: fn(&Path) -> sensors::Sources,
+    find_sensors: fn(&Path) -> Sources,
 }
 
 pub struct Intel {
@@ -91,20 +93,12 @@ impl Family for Intel {
         self.dialect.name
     }
 
-    fn pci_driver(&self) -> &'static str {
-        self.dialect.pci_driver
-    }
-
-    fn class(&self) -> &'static str {
-        self.dialect.class
+    fn listing(&self) -> Option<String> {
+        Some(format!("sys/class/{}", self.dialect.class))
     }
 
     fn supports(&self, ids: Ids) -> bool {
         model(ids, None).is_some()
-    }
-
-    fn model(&self, function: &Function) -> Option<String> {
-        model(function.ids()?, function.number("subsystem_device")).map(str::to_owned)
     }
 
     fn has_card(&self, function: &Function) -> bool {
@@ -112,20 +106,17 @@ impl Family for Intel {
     }
 
     fn scan(&self, function: &Function) -> Option<Card> {
-        let Devices { fme, ports } = self.card_devices(function)?;
+        let devices = self.card_devices(function)?;
+        let parts = ofs::parts(function, &devices);
+        let Devices { fme, ports } = devices;
         let mut ports: Vec<_> = ports.into_iter().map(|dir| (function.address.clone(), dir)).collect();
         for child in function.virtuals() {
             ports.extend(self.devices(&child).ports.into_iter().map(|dir| (child.address.clone(), dir)));
         }
-        let mut card = Card {
-            pci_address: function.address.clone(),
-            driver: self.name().to_owned(),
-            model: self.model(function),
-            numa_node: function.number("numa_node"),
-            ..Card::default()
-        };
+        let mut card = Card { model: self.model(function), ..function.card(self.name()) };
         let layout = fme.map(|dir| self.layouts.get(&self.dialect, dir));
-        scan::fill(&mut card, function.root, &self.dialect, layout.as_deref(), &ports);
+        scan::fill(&mut card, function.root(), &self.dialect, layout.as_deref(), &ports);
+        ofs::fill(&mut card, &parts);
         Some(card)
     }
 
@@ -138,6 +129,25 @@ impl Family for Intel {
             ("socketId", "socket_id"),
         ];
         files.into_iter().filter_map(|(name, file)| Some((name, sysfs::read(&fme.join(file)).ok()?))).collect()
+    }
+
+    fn programmer(&self) -> Option<&dyn Programmer> {
+        Some(self)
+    }
+}
+
+impl Programmer for Intel {
+    fn pci_driver(&self) -> &'static str {
+        self.dialect.pci_driver
+    }
+
+    fn model(&self, function: &Function) -> Option<String> {
+        model(function.ids()?, function.number("subsystem_device")).map(str::to_owned)
+    }
+
+    fn dependants<'a>(&self, function: &Function<'a>) -> Vec<Function<'a>> {
+        let parts = ofs::parts(function, &self.devices(function));
+        parts.into_iter().map(|part| part.function).filter(vfio::is_bound).collect()
     }
 
     fn clear_errors(&self, function: &Function, port: &Port) -> Result<(), Error> {

@@ -174,8 +174,7 @@ fn check_register(path: &Path, sensors: &mut Sensors) -> Result<(), Fault> {
 }
 
 fn check_node(root: &Path, dir: &Path) -> Result<(), Fault> {
-    let node = root.join("dev").join(sysfs::name(dir));
-    if node.exists() { Ok(()) } else { Err(sysfs::fault(Reason::Unreadable, &node, "is missing")) }
+    sysfs::check_node(root, &layout::node(dir))
 }
 
 #[cfg(test)]

@@ -1,65 +1,19 @@
-//! A card's temperature, power and thermal alarms.
+//! Where Intel's cards show their sensors.
 
 use std::{
     fs,
-    ops::Range,
     path::{Path, PathBuf},
 };
 
-use gatefold_model::card::{Fault, Reason, Sensors};
+use crate::{
+    sensors::{Sources, Thermometer},
+    sysfs,
+};
 
-use crate::sysfs;
-
-/// Absent sensors read as zero, or as a negative number cast to unsigned.
-const PLAUSIBLE_CELSIUS: Range<f64> = 1.0..200.0;
 /// A D5005 has the deepest `hwmon`, behind an SPI bus.
 const MAX_HWMON_DEPTH: usize = 7;
 
-/// The files to read in each scan.
-#[derive(Default)]
-pub struct Sources {
-    /// While these exist, the rest is valid.
-    pub dirs: Vec<PathBuf>,
-    thermometers: Vec<Thermometer>,
-    alarms: Vec<PathBuf>,
-    /// In order of preference, each with its units per watt.
-    power: Vec<(PathBuf, f64)>,
-}
-
-struct Thermometer {
-    input: PathBuf,
-    units_per_degree: f64,
-    limit: Option<f64>,
-}
-
-impl Thermometer {
-    /// The first of `limits` that has a value applies.
-    fn new(input: PathBuf, units_per_degree: f64, limits: &[&str]) -> Self {
-        let limit = limits.iter().find_map(|name| celsius(&input.with_file_name(name), units_per_degree));
-        Self { input, units_per_degree, limit }
-    }
-}
-
-fn celsius(path: &Path, units_per_degree: f64) -> Option<f64> {
-    Some(sysfs::number(path)? as f64 / units_per_degree).filter(|degrees| PLAUSIBLE_CELSIUS.contains(degrees))
-}
-
 impl Sources {
-    /// Fills in the readings, and says whether the card is too hot. A sensor that cannot be read is no fault.
-    pub fn read(&self, sensors: &mut Sensors) -> Option<Fault> {
-        let raised = self.alarms.iter().find(|alarm| sysfs::number(alarm).is_some_and(|value| value != 0));
-        let mut fault = raised.map(|alarm| sysfs::fault(Reason::Overheated, alarm, "is set"));
-        for Thermometer { input, units_per_degree, limit } in &self.thermometers {
-            let Some(degrees) = celsius(input, *units_per_degree) else { continue };
-            sensors.temperature_celsius = Some(sensors.temperature_celsius.map_or(degrees, |other| other.max(degrees)));
-            if let Some(limit) = limit.filter(|limit| degrees >= *limit && fault.is_none()) {
-                fault = Some(sysfs::fault(Reason::Overheated, input, &format!("has reached its limit of {limit} °C")));
-            }
-        }
-        sensors.power_watts = self.power.iter().find_map(|(path, units)| Some(sysfs::number(path)? as f64 / units));
-        fault
-    }
-
     fn add_fme_thermal(&mut self, dir: &Path) {
         self.thermometers.push(Thermometer::new(dir.join("temp1_input"), 1e3, &["temp1_max", "temp1_crit"]));
         let alarms = ["temp1_crit_alarm", "temp1_max_alarm"].map(|name| dir.join(name));

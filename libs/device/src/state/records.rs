@@ -68,6 +68,9 @@ impl Records {
                 }
             };
         }
+        if !card.fixed_devices.is_empty() && card.ports.iter().any(|port| port.tenant_image) {
+            card.note = Some("a tenant may have programmed it; see `kubectl fpga card trust --help`".to_owned());
+        }
         errors
     }
 

@@ -4,7 +4,7 @@ use anyhow::{Result, anyhow, ensure};
 
 /// Takes UTF-8 and UTF-16, with or without a byte-order mark, and any line ending.
 pub fn decode(bytes: &[u8]) -> Result<String> {
-    // A manifest starts with ASCII, so a zero byte gives UTF-16 away.
+    // YAML and JSON start with ASCII, so a zero byte gives UTF-16 away.
     let text = match bytes {
         [0xff, 0xfe, 0, 0, ..] | [0, 0, ..] | [_, 0, 0, 0, ..] => {
             Err(anyhow!("it is UTF-32 or binary; save it as UTF-8"))

@@ -1,0 +1,66 @@
+//! A U30 has two FPGAs, which show as two cards with one serial number. The first is offered, with the nodes of both.
+
+use std::collections::BTreeMap;
+
+use gatefold_model::card::{Card, Fault, Reason};
+use parking_lot::Mutex;
+
+use super::{SHELL, U30, VENDORS, is_user, model, name, serial};
+use crate::pci::Function;
+
+pub fn is_u30(function: &Function) -> bool {
+    function.ids().and_then(model) == Some(U30) || function.text(SHELL).is_some_and(|shell| name::is_u30(&shell))
+}
+
+/// The last serial number read at each address. With it, an FPGA that is being reset still counts as half of its
+/// card, and one that hangs holds up the scan of no other card.
+#[derive(Default)]
+pub struct Serials(Mutex<BTreeMap<String, String>>);
+
+impl Serials {
+    /// Turns `card`, which is `function` scanned alone, into its share of the whole.
+    pub fn group(&self, function: &Function, card: &mut Card, scan_alone: impl Fn(&Function) -> Card) {
+        let Some(serial) = self.refresh(function) else {
+            let message = format!("{} shows no serial number, so its other half is unknown", function.address);
+            card.fault.get_or_insert(Fault::new(Reason::Unreadable, message));
+            return;
+        };
+        let unknown = self.find_unknown(function);
+        let mut members = self.0.lock().clone();
+        members.retain(|_, other| *other == serial);
+
+        if let Some(first) = members.keys().next().filter(|first| **first != function.address) {
+            card.fixed_devices.clear();
+            card.note = Some(format!("it is offered as part of {first}, which has the same serial number"));
+            return;
+        }
+        let Some(device) = card.fixed_devices.first_mut() else { return };
+        if let Some(unknown) = unknown.filter(|_| members.len() == 1) {
+            let message = format!("{unknown} shows no serial number, and may be the other half of this card");
+            device.fault = Some(Fault::new(Reason::Unreadable, message));
+        }
+        for other in members.keys().skip(1).map(|address| function.bus.function(address)) {
+            let Card { fault, fixed_devices, .. } = scan_alone(&other);
+            let gone =
+                || Fault::new(Reason::Missing, format!("{}, the other half of the card, is gone", other.address));
+            device.fault = device.fault.take().or(if other.dir.exists() { fault } else { Some(gone()) });
+            device.nodes.extend(fixed_devices.into_iter().flat_map(|other| other.nodes));
+            device.pci_addresses.push(other.address);
+        }
+    }
+
+    fn refresh(&self, function: &Function) -> Option<String> {
+        let serial = serial(function);
+        let mut known = self.0.lock();
+        known.extend(serial.map(|serial| (function.address.clone(), serial)));
+        known.get(&function.address).cloned()
+    }
+
+    /// Reads the serial numbers of the U30s that are new. Returns one that has none.
+    fn find_unknown(&self, function: &Function) -> Option<String> {
+        let mut new = function.bus.functions(|ids| VENDORS.contains(&ids.vendor)).unwrap_or_default();
+        new.retain(|other| !self.0.lock().contains_key(&other.address));
+        new.retain(|other| is_user(other) && is_u30(other) && self.refresh(other).is_none());
+        new.into_iter().next().map(|other| other.address)
+    }
+}

@@ -1,0 +1,229 @@
+//! The cards file. Every scalar is read as it was written, so that YAML cannot take the ID `5005` for a decimal number.
+
+use std::collections::BTreeMap;
+
+use gatefold_model::{
+    excerpt,
+    resource::{self, CARDS_DOMAIN},
+};
+use serde::{Deserialize, de::DeserializeOwned};
+use serde_saphyr::Spanned;
+
+use super::{Health, Kind, Match, nodes::Template};
+
+const FORMAT_VERSION: &str = "1";
+
+type Text = Spanned<String>;
+
+#[derive(Deserialize)]
+struct Versioned {
+    version: Text,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct File {
+    #[serde(rename = "version")]
+    _version: Text,
+    cards: Vec<Entry>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Entry {
+    name: Text,
+    model: Option<String>,
+    #[serde(rename = "match")]
+    matches: Spanned<Vec<Spanned<MatchEntry>>>,
+    index: Option<Text>,
+    nodes: Spanned<Vec<Text>>,
+    health: Option<HealthEntry>,
+}
+
+/// A key without a value is a mistake here, since leaving the condition out would match more than was meant.
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+struct MatchEntry {
+    #[serde(deserialize_with = "present")]
+    vendor: Option<Text>,
+    #[serde(deserialize_with = "present")]
+    device: Option<Text>,
+    #[serde(deserialize_with = "present")]
+    subsystem_vendor: Option<Text>,
+    #[serde(deserialize_with = "present")]
+    subsystem_device: Option<Text>,
+    #[serde(deserialize_with = "present")]
+    driver: Option<Text>,
+    attributes: BTreeMap<String, Text>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct HealthEntry {
+    attribute: Text,
+    values: Spanned<Vec<String>>,
+}
+
+fn present<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Option<Text>, D::Error> {
+    Text::deserialize(deserializer).map(Some)
+}
+
+#[derive(Debug)]
+pub struct Mistake {
+    pub line: Option<u64>,
+    pub what: String,
+}
+
+fn mistake<T, U>(at: &Spanned<T>, what: impl Into<String>) -> Result<U, Mistake> {
+    Err(Mistake { line: Some(at.referenced.line()), what: what.into() })
+}
+
+pub fn parse(bytes: &[u8]) -> Result<Vec<Kind>, Mistake> {
+    let text = gatefold_text::decode(bytes).map_err(|error| Mistake { line: None, what: error.to_string() })?;
+    // First, or a newer file would be refused for its new fields.
+    let Versioned { version } = deserialize(&text)?;
+    if version.value != FORMAT_VERSION {
+        let found = excerpt(&version.value);
+        return mistake(&version, format!("the format is version {found}, and this release reads {FORMAT_VERSION}"));
+    }
+    let mut kinds: Vec<Kind> = Vec::new();
+    for entry in deserialize::<File>(&text)?.cards {
+        let kind = kind(&entry)?;
+        if kinds.iter().any(|earlier| earlier.resource == kind.resource) {
+            return mistake(&entry.name, format!("the name {} is used twice", entry.name.value));
+        }
+        kinds.push(kind);
+    }
+    Ok(kinds)
+}
+
+fn deserialize<T: DeserializeOwned>(text: &str) -> Result<T, Mistake> {
+    serde_saphyr::from_str_with_options(text, serde_saphyr::options! { with_snippet: false }).map_err(|error| {
+        let line = error.location().map(|location| location.line());
+        Mistake { line, what: format!("{error}{}", gatefold_text::hint(text, line.unwrap_or(u64::MAX))) }
+    })
+}
+
+fn kind(entry: &Entry) -> Result<Kind, Mistake> {
+    let resource = format!("{CARDS_DOMAIN}/{}", entry.name.value);
+    if let Err(error) = resource::check(&resource) {
+        return mistake(&entry.name, error.to_string());
+    }
+    let node = |text: &Text| match Template::parse(&text.value) {
+        Ok(template) if template.needs_index() && entry.index.is_none() => {
+            mistake(text, "the node has <index>, and the card has no index to say where that is read")
+        }
+        Ok(template) => Ok(template),
+        Err(problem) => mistake(text, format!("the node {:?} {problem}", excerpt(&text.value))),
+    };
+    let health = |HealthEntry { attribute: path, values }: &HealthEntry| {
+        Ok(Health { attribute: attribute(path, &path.value)?, values: filled(values, "values")?.to_vec() })
+    };
+    Ok(Kind {
+        resource,
+        model: entry.model.clone(),
+        matches: filled(&entry.matches, "match")?.iter().map(conditions).collect::<Result<_, _>>()?,
+        index: entry.index.as_ref().map(|path| attribute(path, &path.value)).transpose()?,
+        nodes: filled(&entry.nodes, "nodes")?.iter().map(node).collect::<Result<_, _>>()?,
+        health: entry.health.as_ref().map(health).transpose()?,
+    })
+}
+
+fn conditions(spanned: &Spanned<MatchEntry>) -> Result<Match, Mistake> {
+    let entry = &spanned.value;
+    if entry.vendor.is_none() && entry.driver.is_none() && entry.attributes.is_empty() {
+        return mistake(spanned, "a match needs a vendor, a driver or attributes");
+    }
+    let id = |text: &Option<Text>| text.as_ref().map(id).transpose();
+    let attributes = entry.attributes.iter().map(|(path, value)| Ok((attribute(value, path)?, value.value.clone())));
+    Ok(Match {
+        vendor: id(&entry.vendor)?,
+        device: id(&entry.device)?,
+        subsystem_vendor: id(&entry.subsystem_vendor)?,
+        subsystem_device: id(&entry.subsystem_device)?,
+        driver: entry.driver.as_ref().map(|driver| driver.value.clone()),
+        attributes: attributes.collect::<Result<_, _>>()?,
+    })
+}
+
+fn id(text: &Text) -> Result<u16, Mistake> {
+    let written = text.value.trim().to_ascii_lowercase();
+    let digits = written.strip_prefix("0x").unwrap_or(&written);
+    match u16::from_str_radix(digits, 16) {
+        Ok(id) if !digits.starts_with('+') => Ok(id),
+        _ => mistake(text, format!("{:?} is not a PCI ID, which is four hexadecimal digits", excerpt(&text.value))),
+    }
+}
+
+fn attribute(at: &Text, path: &str) -> Result<String, Mistake> {
+    let is_name =
+        |part: &str| !["", ".", ".."].contains(&part) && !part.strip_suffix('*').unwrap_or(part).contains('*');
+    if path.split('/').all(is_name) {
+        return Ok(path.to_owned());
+    }
+    let rule = "a path below the function's sysfs directory, in which * may end a part";
+    mistake(at, format!("the attribute {:?} is not {rule}", excerpt(path)))
+}
+
+fn filled<'a, T>(list: &'a Spanned<Vec<T>>, name: &str) -> Result<&'a [T], Mistake> {
+    if list.value.is_empty() { mistake(list, format!("{name} is empty")) } else { Ok(&list.value) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const FILE: &str = "\
+version: 1
+cards:
+  - name: own
+    match:
+      - vendor: 10ee
+        device: 5005
+    nodes: [/dev/own*]
+    health: {attribute: ready, values: [0x1]}
+";
+
+    #[test]
+    fn an_id_is_hexadecimal_however_it_is_written() {
+        let device = |written| parse(FILE.replace("5005", written).as_bytes()).unwrap()[0].matches[0].device.unwrap();
+        for written in ["5005", "0x5005", "'5005'", "\"0X5005\""] {
+            assert_eq!(device(written), 0x5005, "{written}");
+        }
+        // To YAML, these are a float, an octal number and a binary one.
+        assert_eq!(["50e1", "0010", "0b10", "0x10EE"].map(device), [0x50e1, 0x10, 0xb10, 0x10ee]);
+    }
+
+    #[test]
+    fn the_file_reads_the_same_however_it_was_saved() {
+        let windows = format!("\u{feff}{}", FILE.replace('\n', "\r\n"));
+        for bytes in [windows.clone().into_bytes(), windows.encode_utf16().flat_map(u16::to_le_bytes).collect()] {
+            assert_eq!(parse(&bytes).unwrap(), parse(FILE.as_bytes()).unwrap());
+        }
+    }
+
+    #[test]
+    fn a_mistake_is_reported_with_its_line() {
+        let twice = "cards:\n  - {name: own, match: [driver: a], nodes: [/dev/a]}";
+        for (right, wrong, line, what) in [
+            ("version: 1", "version: 2\nfuture: true", 1, "version 2"),
+            ("cards:", twice, 4, "used twice"),
+            ("name: own", "name: my card", 3, "not a valid extended resource name"),
+            ("vendor: 10ee", "subsystemVendor: 10ee", 5, "needs a vendor"),
+            ("5005", "20485", 6, "not a PCI ID"),
+            ("5005", "", 6, ""),
+            ("device:", "devise:", 6, "unknown field `devise`"),
+            ("device:", "vendor:", 6, "duplicate"),
+            ("[/dev/own*]", "[]", 7, "nodes is empty"),
+            ("/dev/own*", "/etc/shadow", 7, "must be below /dev"),
+            ("/dev/own*", "/dev/../etc/shadow", 7, "must be below /dev"),
+            ("/dev/own*", "/dev/*/own", 7, "only in its last part"),
+            ("/dev/own*", "/dev/own<number>", 7, "placeholder"),
+            ("/dev/own*", "/dev/own<index>", 7, "has no index"),
+            ("ready", "../ready", 8, "not a path below"),
+        ] {
+            let mistake = parse(FILE.replace(right, wrong).as_bytes()).unwrap_err();
+            assert!(mistake.line == Some(line) && mistake.what.contains(what), "{wrong}: {mistake:?}");
+        }
+    }
+}

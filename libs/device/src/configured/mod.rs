@@ -1,0 +1,277 @@
+//! Any PCI card, as the administrator's cards file describes it. Each matching function is a card with one device.
+
+mod file;
+mod nodes;
+
+use std::{collections::BTreeMap, fs::File, io::Read, path::Path};
+
+use gatefold_model::{
+    card::{Card, Fault, FixedDevice, Reason},
+    excerpt,
+};
+
+use self::{file::Mistake, nodes::Template};
+use crate::{
+    Error,
+    family::Family,
+    pci::{Function, Ids},
+    sysfs,
+};
+
+/// What a ConfigMap can hold.
+const MAX_FILE_BYTES: u64 = 1 << 20;
+
+#[derive(Default)]
+pub struct Configured {
+    /// A function is of the first kind that matches.
+    kinds: Vec<Kind>,
+}
+
+#[derive(Debug, PartialEq)]
+struct Kind {
+    resource: String,
+    model: Option<String>,
+    /// Any one suffices.
+    matches: Vec<Match>,
+    index: Option<String>,
+    nodes: Vec<Template>,
+    health: Option<Health>,
+}
+
+#[derive(Debug, PartialEq)]
+struct Match {
+    vendor: Option<u16>,
+    device: Option<u16>,
+    subsystem_vendor: Option<u16>,
+    subsystem_device: Option<u16>,
+    driver: Option<String>,
+    attributes: Vec<(String, String)>,
+}
+
+#[derive(Debug, PartialEq)]
+struct Health {
+    attribute: String,
+    values: Vec<String>,
+}
+
+impl Configured {
+    pub fn read(path: &Path) -> Result<Self, Error> {
+        let mut bytes = Vec::new();
+        let read = File::open(path).and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes));
+        let kinds = match read.map_err(Error::io("read", path))? as u64 {
+            ..=MAX_FILE_BYTES => file::parse(&bytes),
+            _ => Err(Mistake { line: None, what: "the file is over the limit of 1 MiB".to_owned() }),
+        };
+        kinds.map(|kinds| Self { kinds }).map_err(|Mistake { line, what }| {
+            let line = line.map(|line| format!(":{line}")).unwrap_or_default();
+            Error::BadCardsFile { place: format!("{}{line}", path.display()), what }
+        })
+    }
+
+    pub fn claims(&self, function: &Function) -> bool {
+        self.kind(function).is_some()
+    }
+
+    fn kind(&self, function: &Function) -> Option<&Kind> {
+        self.kinds.iter().find(|kind| kind.matches.iter().any(|conditions| conditions.hold(function)))
+    }
+
+    fn conditions(&self) -> impl Iterator<Item = &Match> {
+        self.kinds.iter().flat_map(|kind| &kind.matches)
+    }
+
+    /// Two cards with the same nodes would be one card with two holders.
+    fn check_distinct(&self, kind: &Kind, function: &Function, nodes: &[String]) -> Result<(), Fault> {
+        if kind.nodes.iter().any(Template::is_exclusive) {
+            return Ok(());
+        }
+        let others = function.bus.functions(|ids| self.supports(ids)).unwrap_or_default();
+        let is_twin = |other: &&Function| {
+            other.address != function.address
+                && self.kind(other).is_some_and(|kind| kind.nodes(other).is_ok_and(|theirs| theirs == nodes))
+        };
+        others.iter().find(is_twin).map_or(Ok(()), |twin| {
+            let message = format!("the cards file gives {} the same nodes; each card needs its own", twin.address);
+            Err(Fault::new(Reason::NotReady, message))
+        })
+    }
+}
+
+impl Family for Configured {
+    fn name(&self) -> &'static str {
+        "configured"
+    }
+
+    fn listing(&self) -> Option<String> {
+        None
+    }
+
+    fn supports(&self, ids: Ids) -> bool {
+        self.conditions().any(|conditions| conditions.vendor.is_none_or(|vendor| vendor == ids.vendor))
+    }
+
+    fn has_card(&self, function: &Function) -> bool {
+        self.conditions().any(|conditions| conditions.may_hold(function))
+    }
+
+    fn scan(&self, function: &Function) -> Option<Card> {
+        let kind = self.kind(function)?;
+        let nodes = kind.nodes(function);
+        let usable = nodes.clone().and_then(|nodes| {
+            nodes.iter().try_for_each(|node| sysfs::check_node(function.root(), node))?;
+            self.check_distinct(kind, function, &nodes)?;
+            kind.health.iter().try_for_each(|health| health.check(function))
+        });
+        let fault = usable.err().map(|fault| match function.driver() {
+            None if fault.reason == Reason::Unreadable => {
+                Fault::new(Reason::NoDriver, format!("no driver is bound to {}: {}", function.address, fault.message))
+            }
+            _ => fault,
+        });
+        let device = FixedDevice {
+            id: function.address.clone(),
+            resource: kind.resource.clone(),
+            nodes: nodes.unwrap_or_default(),
+            pci_addresses: vec![function.address.clone()],
+            ..FixedDevice::default()
+        };
+        Some(Card { model: kind.model.clone(), fault, fixed_devices: vec![device], ..function.card(self.name()) })
+    }
+
+    fn attributes(&self, function: &Function) -> BTreeMap<&'static str, String> {
+        function.driver().map(|driver| ("pciDriver", driver)).into_iter().collect()
+    }
+}
+
+impl Kind {
+    fn nodes(&self, function: &Function) -> Result<Vec<String>, Fault> {
+        let resolved = self.nodes.iter().map(|template| template.resolve(function, self.index.as_deref()));
+        Ok(resolved.collect::<Result<Vec<_>, _>>()?.concat())
+    }
+}
+
+impl Match {
+    /// All that can be told without asking the card's driver, which may hang.
+    fn may_hold(&self, function: &Function) -> bool {
+        let ids = [
+            ("vendor", self.vendor),
+            ("device", self.device),
+            ("subsystem_vendor", self.subsystem_vendor),
+            ("subsystem_device", self.subsystem_device),
+        ];
+        ids.into_iter().all(|(file, id)| id.is_none() || function.number(file) == id)
+            && (self.driver.is_none() || function.driver() == self.driver)
+            && self.attributes.iter().all(|(path, _)| function.path(path).exists())
+    }
+
+    fn hold(&self, function: &Function) -> bool {
+        let has = |(path, wanted): &(String, String)| {
+            sysfs::read(&function.path(path)).is_ok_and(|value| is_same(&value, wanted))
+        };
+        self.may_hold(function) && self.attributes.iter().all(has)
+    }
+}
+
+impl Health {
+    fn check(&self, function: &Function) -> Result<(), Fault> {
+        let path = function.path(&self.attribute);
+        let value = sysfs::require(&path, "text", |text| Some(text.to_owned()))?;
+        if self.values.iter().any(|healthy| is_same(&value, healthy)) {
+            return Ok(());
+        }
+        let what = format!("is {:?}, not {}", excerpt(&value), self.values.join(" or "));
+        Err(sysfs::fault(Reason::NotReady, &path, &what))
+    }
+}
+
+/// As text, or as numbers: drivers differ on whether they print `1` or `0x1`.
+fn is_same(value: &str, wanted: &str) -> bool {
+    let number = |text: &str| sysfs::parse_number(&text.to_ascii_lowercase());
+    value == wanted || number(value).is_some_and(|value| Some(value) == number(wanted))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        Host,
+        fixture::{CARD, Tree},
+    };
+
+    const FIRST: &str = "0000:21:00.0";
+    const SECOND: &str = "0000:c1:00.0";
+
+    fn cards(tree: &Tree, file: &str) -> Vec<Card> {
+        let configured = Configured { kinds: file::parse(file.as_bytes()).unwrap() };
+        Host::with_settings(tree.host.root().into(), Some(Default::default()), configured).cards().unwrap()
+    }
+
+    fn file(conditions: &str, nodes: &str) -> String {
+        format!("version: 1\ncards: [{{name: own, match: [{{{conditions}}}], nodes: [{nodes}]}}]")
+    }
+
+    fn summary(cards: &[Card]) -> Vec<(String, Option<Reason>)> {
+        let of_card = |card: &Card| (card.fixed_devices[0].nodes.join(" "), card.first_fault().map(|f| f.reason));
+        cards.iter().map(of_card).collect()
+    }
+
+    fn two_cards(device: &str, driver: &str) -> Tree {
+        let tree = Tree::empty();
+        for (address, group) in [(FIRST, 7), (SECOND, 8)] {
+            tree.add_files(address, &[("vendor", "0x10ee"), ("device", device)]);
+            tree.bind(address, driver, group);
+        }
+        tree
+    }
+
+    #[test]
+    fn the_v80_example_gives_each_card_the_node_that_the_driver_lists_for_it() {
+        let (tree, example) = (two_cards("0x50b4", "ami"), include_str!("../../../../deploy/examples/cards.yaml"));
+        tree.add_files(FIRST, &[("dev_state", "READY"), ("driver/devices", "2\nc1:00.0 1 3\n21:00.0 2 4")]);
+        tree.add_files(SECOND, &[("dev_state", "NO_AMC")]);
+        ["/dev/ami1", "/dev/ami2"].into_iter().for_each(|node| tree.add_node(node));
+        let found = cards(&tree, example);
+        assert_eq!(summary(&found), [("/dev/ami2".into(), None), ("/dev/ami1".into(), Some(Reason::NotReady))]);
+        assert_eq!(found[0].fixed_devices[0].resource, "cards.gatefold.dev/v80");
+
+        std::fs::remove_file(tree.pci(FIRST).join("driver")).unwrap();
+        assert_eq!(summary(&cards(&tree, example))[0].1, Some(Reason::NoDriver));
+    }
+
+    #[test]
+    fn a_wildcard_stands_only_for_the_cards_own_nodes() {
+        let tree = two_cards("0x7024", "xdma");
+        for (address, name) in
+            [(FIRST, "xdma1_h2c_0"), (FIRST, "xdma1_h2c_1"), (FIRST, "xdma1_xvc"), (SECOND, "xdma0_h2c_0")]
+        {
+            tree.add_files(address, &[(&format!("xdma/{name}/dev"), "")]);
+            tree.add_node(&format!("/dev/{name}"));
+        }
+        let found = summary(&cards(&tree, &file("driver: xdma", "/dev/xdma*_h2c_*")));
+        assert_eq!(found, [("/dev/xdma1_h2c_0 /dev/xdma1_h2c_1".into(), None), ("/dev/xdma0_h2c_0".into(), None)]);
+    }
+
+    #[test]
+    fn cards_that_would_have_the_same_nodes_are_unhealthy() {
+        let tree = two_cards("0x7024", "vfio-pci");
+        tree.add_files(FIRST, &[("revision", "0x0a")]);
+        tree.add_files(SECOND, &[("revision", "0x0b")]);
+        let reasons = |conditions, nodes| {
+            Vec::from_iter(summary(&cards(&tree, &file(conditions, nodes))).into_iter().map(|(_, reason)| reason))
+        };
+        assert_eq!(reasons("vendor: 10ee", "/dev/vfio/7"), [Some(Reason::NotReady); 2]);
+        assert_eq!(reasons("attributes: {revision: 0xA}", "/dev/vfio/7"), [None]);
+        assert_eq!(reasons("vendor: 10ee", "/dev/vfio/vfio, /dev/vfio/<iommuGroup>"), [None, None]);
+    }
+
+    #[test]
+    fn a_function_that_the_file_describes_is_offered_by_no_other_family() {
+        let tree = Tree::dfl();
+        tree.add_function(CARD, "0xbcce");
+        tree.add_function("0000:05:00.1", "0xbcce");
+        tree.bind("0000:05:00.1", "vfio-pci", 7);
+        let found = cards(&tree, &file("driver: vfio-pci", "/dev/vfio/<iommuGroup>"));
+        let devices = found.iter().flat_map(|card| &card.fixed_devices).map(|device| &*device.resource);
+        assert_eq!(Vec::from_iter(devices), ["cards.gatefold.dev/own"]);
+    }
+}

@@ -1,0 +1,51 @@
+//! The settings that choose a host's families. The agent and the CLI share them, so that both see the same cards.
+
+use std::path::PathBuf;
+
+use clap::ArgAction;
+
+use crate::{
+    Error, Host,
+    alveo::{self, U30Name, U30Unit},
+    configured::Configured,
+};
+
+#[derive(Clone, Debug, clap::Args)]
+pub struct FamilyFlags {
+    /// Serve AMD Alveo cards under XRT. Turn this off where AMD's device plugin runs
+    #[arg(long, env = "GATEFOLD_ALVEO", value_name = "BOOL", default_value_t = true)]
+    #[arg(action = ArgAction::Set, num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    alveo: bool,
+    /// Also give a container its Alveo card's management node, through which it can reset and flash the card
+    #[arg(long, env = "GATEFOLD_ALVEO_MANAGEMENT_NODE", value_name = "BOOL", default_value_t = false)]
+    #[arg(action = ArgAction::Set, num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    alveo_management_node: bool,
+    /// The resource name of an Alveo U30
+    #[arg(
+        long,
+        env = "GATEFOLD_ALVEO_U30_NAME",
+        value_name = "NAME",
+        default_value = "CommonName",
+        ignore_case = true
+    )]
+    alveo_u30_name: U30Name,
+    /// What one unit of an Alveo U30 is
+    #[arg(long, env = "GATEFOLD_ALVEO_U30_UNIT", value_name = "UNIT", default_value = "Card", ignore_case = true)]
+    alveo_u30_unit: U30Unit,
+    /// A file that describes further kinds of card, which are offered as cards.gatefold.dev/<name>
+    #[arg(long, env = "GATEFOLD_CARDS", value_name = "FILE")]
+    cards: Option<PathBuf>,
+}
+
+impl FamilyFlags {
+    /// `root` holds the host's `sys` and `dev`. Fails if the cards file cannot be used.
+    pub fn host(&self, root: impl Into<PathBuf>) -> Result<Host, Error> {
+        let alveo = self.alveo.then_some(alveo::Settings {
+            management_node: self.alveo_management_node,
+            u30_name: self.alveo_u30_name,
+            u30_unit: self.alveo_u30_unit,
+        });
+        let configured = self.cards.as_deref().map(Configured::read).transpose()?;
+        Ok(Host::with_settings(root.into(), alveo, configured.unwrap_or_default()))
+    }
+}

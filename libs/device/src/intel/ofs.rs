@@ -1,0 +1,170 @@
+//! Cards with the Open FPGA Stack, such as Agilex boards. Their accelerators are PCI functions, which workloads drive
+//! through VFIO, while function 0 keeps the FME and a port that only gates the others.
+
+use std::collections::BTreeMap;
+
+use gatefold_model::{
+    card::{Card, Fault, FixedDevice, Reason},
+    id::InterfaceId,
+    resource::CARDS_DOMAIN,
+};
+
+use super::layout::Devices;
+use crate::{pci::Function, sysfs, vfio};
+
+const DEVICE_ID: u16 = 0xbcce;
+
+/// A function of a card, with its place there: `pf1` or `pf0-vf2`.
+pub struct Part<'a> {
+    place: String,
+    pub function: Function<'a>,
+}
+
+/// All functions of the card that `main` manages, or none if it is no OFS card. Board makers use their own IDs, so a
+/// port without an AFU ID counts as a sign too.
+pub fn parts<'a>(main: &Function<'a>, devices: &Devices) -> Vec<Part<'a>> {
+    let only_gates = !devices.ports.is_empty() && devices.ports.iter().all(|port| !port.join("afu_id").exists());
+    if devices.fme.is_none() || !(only_gates || main.number("device") == Some(DEVICE_ID)) {
+        return Vec::new();
+    }
+    let mut parts = Vec::new();
+    for function in [main.clone()].into_iter().chain(main.siblings()) {
+        let place = format!("pf{}", function.address.rsplit('.').next().unwrap_or_default());
+        let virtuals = function.virtuals().into_iter().enumerate();
+        parts.push(Part { place: place.clone(), function });
+        parts.extend(virtuals.map(|(index, function)| Part { place: format!("{place}-vf{index}"), function }));
+    }
+    parts
+}
+
+/// Gives `card` a device for each IOMMU group of its bound functions, or a note on why it has none.
+pub fn fill(card: &mut Card, parts: &[Part]) {
+    let mut groups: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    for part in parts.iter().filter(|part| vfio::is_bound(&part.function)) {
+        groups.entry(part.function.iommu_group().ok_or(&part.function.address)).or_default().push(part);
+    }
+    let Some(interface) = card.interface.filter(|_| !groups.is_empty()) else {
+        if !parts.is_empty() && card.ports.iter().all(|port| !port.can_hold_function()) {
+            card.note = Some(match groups.is_empty() {
+                true => format!("none of its functions is bound to {}", vfio::DRIVER),
+                false => "it has no interface ID to name its functions by; describe them in the cards file".to_owned(),
+            });
+        }
+        return;
+    };
+    let port_fault = card.ports.iter().find_map(|port| port.fault.clone());
+    card.fixed_devices.extend(groups.values().filter_map(|members| device(interface, members, parts)));
+    for device in &mut card.fixed_devices {
+        device.fault = device.fault.take().or(port_fault.clone());
+    }
+    card.fixed_devices.sort_by(|a, b| a.id.cmp(&b.id));
+}
+
+fn device(interface: InterfaceId, members: &[&Part], parts: &[Part]) -> Option<FixedDevice> {
+    let Part { place, function } = members.first()?;
+    let nodes = vfio::group_node(function).map(|group| vec![vfio::CONTAINER_NODE.to_owned(), group]);
+    let usable = nodes.clone().and_then(|nodes| {
+        check_group(function, parts)?;
+        nodes.iter().try_for_each(|node| sysfs::check_node(function.root(), node))
+    });
+    Some(FixedDevice {
+        id: function.address.clone(),
+        resource: format!("{CARDS_DOMAIN}/ofs-{interface}-{place}"),
+        nodes: nodes.unwrap_or_default(),
+        pci_addresses: members.iter().map(|member| member.function.address.clone()).collect(),
+        fault: usable.err(),
+        takes_xclbin: false,
+    })
+}
+
+/// VFIO refuses a group in which a host driver has a device, and whoever opens a group gets all of its bound devices.
+fn check_group(function: &Function, parts: &[Part]) -> Result<(), Fault> {
+    for path in sysfs::children(&function.dir.join("iommu_group/devices"), "") {
+        let other = function.bus.function(sysfs::name(&path));
+        let is_ours = parts.iter().any(|part| part.function.address == other.address);
+        let problem = match other.driver().as_deref() {
+            None | Some("pcieport" | "pci-stub") => continue,
+            Some(vfio::DRIVER) if is_ours => continue,
+            Some(vfio::DRIVER) => "is no part of this card".to_owned(),
+            Some(driver) => format!("is bound to {driver}"),
+        };
+        let message = format!("{} shares its IOMMU group with {}, which {problem}", function.address, other.address);
+        return Err(Fault::new(Reason::NotReady, message));
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{fs, os::unix::fs::symlink};
+
+    use crate::{
+        Error, LoadError, LoadOptions,
+        fixture::{CARD, INTERFACE, NLB3, Tree, gbs},
+    };
+
+    /// PF1 to PF3 and a VF of PF0, none of them bound.
+    fn ofs() -> Tree {
+        let tree = Tree::dfl();
+        for number in 0..=4 {
+            tree.add_function(&format!("0000:05:00.{number}"), "0xbcce");
+        }
+        symlink(format!("../{CARD}"), tree.pci("0000:05:00.4").join("physfn")).unwrap();
+        symlink("../0000:05:00.4", tree.pci(CARD).join("virtfn0")).unwrap();
+        tree
+    }
+
+    #[test]
+    fn each_iommu_group_of_bound_functions_is_a_device_named_by_its_first() {
+        let tree = ofs();
+        fs::remove_file(tree.port("afu_id")).unwrap();
+        assert_eq!(tree.card().note.unwrap(), "none of its functions is bound to vfio-pci");
+        for (address, group) in [("0000:05:00.1", 11), ("0000:05:00.2", 11), ("0000:05:00.4", 9)] {
+            tree.bind(address, "vfio-pci", group);
+        }
+        let [card] = &tree.host.cards().unwrap()[..] else { panic!("expected one card") };
+        let devices = card.fixed_devices.iter().map(|d| (d.resource.clone(), d.nodes.join(" "), d.pci_addresses.len()));
+        let expected = [("pf1", 11, 2), ("pf0-vf0", 9, 1)].map(|(place, group, count)| {
+            (format!("cards.gatefold.dev/ofs-{INTERFACE}-{place}"), format!("/dev/vfio/vfio /dev/vfio/{group}"), count)
+        });
+        assert_eq!(Vec::from_iter(devices), expected);
+        assert_eq!((&card.note, card.first_fault()), (&None, None));
+    }
+
+    #[test]
+    fn a_group_with_a_host_driver_or_a_stranger_in_it_is_unhealthy() {
+        for (other, driver, why) in
+            [("0000:05:00.2", "virtio-pci", "is bound to virtio-pci"), ("0000:06:00.0", "vfio-pci", "no part of")]
+        {
+            let tree = ofs();
+            tree.bind("0000:05:00.1", "vfio-pci", 11);
+            tree.add_function(other, "0x1572");
+            tree.bind(other, driver, 11);
+            let fault = tree.card().fixed_devices[0].fault.clone().unwrap();
+            assert!(fault.message.contains(why), "{fault}");
+        }
+    }
+
+    #[test]
+    fn a_function_that_an_older_card_gave_to_a_guest_is_not_offered() {
+        let tree = Tree::dfl();
+        tree.add_function("0000:05:00.1", "0x09c5");
+        tree.bind("0000:05:00.1", "vfio-pci", 11);
+        assert_eq!((tree.card().fixed_devices, tree.card().note), (vec![], None));
+    }
+
+    #[test]
+    fn a_card_is_neither_loaded_nor_reset_nor_rebound_while_a_function_is_enabled() {
+        let tree = ofs();
+        fs::remove_file(tree.pci(CARD).join("virtfn0")).unwrap();
+        tree.bind("0000:05:00.1", "vfio-pci", 11);
+        let (host, card) = (tree.programmable_host(), tree.card());
+        let load = || host.load(&tree.records, &card, 0, &gbs(INTERFACE, NLB3, NLB3), LoadOptions::default());
+        tree.add_files("0000:05:00.1", &[("enable", "1")]);
+        assert!(matches!(load(), Err(LoadError::Untouched(Error::InUse { node })) if node == "/dev/vfio/11"));
+        assert!(matches!(host.reset(&card, 0), Err(Error::InUse { .. })));
+        assert!(matches!(host.recover(&card), Err(Error::InUse { .. })));
+        tree.add_files("0000:05:00.1", &[("enable", "0")]);
+        load().unwrap();
+    }
+}
