@@ -10,7 +10,8 @@ fn main() -> Result<(), Box<dyn Error>> {
 
     let ours = protox::compile(["gatefold/v1/mappings.proto", "gatefold/v1/nodes.proto"], ["."])?;
     fs::write(PathBuf::from(env::var("OUT_DIR")?).join("descriptors.bin"), ours.encode_to_vec())?;
-    tonic_prost_build::configure().compile_fds(ours)?;
+    // A credential must not be printable by accident.
+    tonic_prost_build::configure().skip_debug([".gatefold.v1.GetSourceResponse"]).compile_fds(ours)?;
 
     let kubelets = protox::compile(["kubelet/device_plugin.proto", "kubelet/pod_resources.proto"], ["."])?;
     tonic_prost_build::configure().compile_fds(kubelets)?;

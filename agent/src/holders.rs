@@ -95,7 +95,9 @@ impl Tracker {
                 }
             }
             Ok(())
-        })
+        })?;
+        node.sweep_xclbin_dirs();
+        Ok(())
     }
 }
 

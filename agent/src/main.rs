@@ -1,21 +1,23 @@
 //! Gatefold's node agent. It offers the node's cards to kubelet and programs them, with or without a controller.
 
 mod books;
+mod delivery;
 mod holders;
 mod kubelet;
 mod metrics;
+mod mishaps;
 mod node;
 mod scanner;
 mod settings;
 mod start;
 mod uplink;
+mod xclbin_dirs;
 
 use std::{process::ExitCode, sync::Arc, time::Duration};
 
 use anyhow::Result;
 use gatefold_bitstream::Store;
-use gatefold_device::Records;
-use gatefold_proto::Mirror;
+
 use gatefold_service::{
     client::Controller,
     daemon::{self, Daemon},
@@ -24,6 +26,7 @@ use tokio::time::MissedTickBehavior;
 
 use crate::{
     books::Books,
+    delivery::Delivery,
     kubelet::{Plugins, PodResources},
     node::Node,
     scanner::Scanner,
@@ -45,23 +48,31 @@ async fn run(settings: Settings, daemon: Daemon) -> Result<()> {
     else {
         return Ok(());
     };
-    let node = Arc::new(Node::new(settings.mode, books?, host, Records::new(&settings.state_dir)));
+    let node = Arc::new(Node::new(&settings, books?, host));
     let controller = Controller::new(settings.controller.clone());
     let uplink = Uplink { controller, node_name: settings.node_name.clone() };
     let pods = PodResources::new(&settings.pod_resources_socket);
-    let starter = Arc::new(Starter::new(&settings, node.clone(), pods.clone(), uplink.clone(), &daemon.metrics));
+    let delivery = Arc::new(Delivery::new(&settings, node.clone(), uplink.clone(), &daemon.metrics)?);
+    let starter = Arc::new(Starter::new(
+        &settings,
+        node.clone(),
+        pods.clone(),
+        uplink.clone(),
+        delivery.clone(),
+        &daemon.metrics,
+    ));
     let plugins = Plugins::new(&settings.device_plugin_dir, node.clone(), starter.clone(), &daemon)?;
 
-    let mirror = Arc::new(Mirror::default());
     uplink.controller.export(&daemon.metrics);
-    metrics::export(&daemon.metrics, &node, &mirror, Store::new(&settings.bitstream_dir));
+    metrics::export(&daemon.metrics, &node, Store::new(&settings.bitstream_dir));
 
     tokio::select! {
         biased;
         result = advertise(&node, plugins, &daemon) => result?,
         () = daemon.shutdown.cancelled() => {}
         () = holders::follow(&node, &pods, &uplink) => {}
-        () = uplink.sync(&node, &mirror) => {}
+        () = uplink.sync(&node) => {}
+        () = delivery.prefetch() => {}
         () = starter.tend_idle_ports() => {}
     }
     starter.finish().await;

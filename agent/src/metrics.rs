@@ -3,13 +3,17 @@
 use std::{collections::BTreeSet, sync::Arc};
 
 use gatefold_bitstream::Store;
-use gatefold_model::{card::Sensors, inventory::DeviceStatus, mapping::Target};
-use gatefold_proto::Mirror;
+use gatefold_model::{
+    card::Sensors,
+    inventory::DeviceStatus,
+    mapping::{Grant, Target},
+};
+
 use gatefold_service::metrics::{Metrics, Sample};
 
 use crate::node::Node;
 
-pub fn export(metrics: &Metrics, node: &Arc<Node>, mirror: &Arc<Mirror>, store: Store) {
+pub fn export(metrics: &Metrics, node: &Arc<Node>, store: Store) {
     let sensor = |name, help, read: fn(&Sensors) -> Option<f64>| {
         let node = node.clone();
         metrics.observe(name, help, move || {
@@ -53,18 +57,18 @@ pub fn export(metrics: &Metrics, node: &Arc<Node>, mirror: &Arc<Mirror>, store: 
         cards().into_iter().map(sample).collect()
     });
 
-    let observed = mirror.clone();
+    let observed = node.clone();
     metrics.observe_one("agent_mappings", "Mappings that concern this node's cards", move || {
-        observed.read().as_ref().map_or(0.0, |table| table.len() as f64)
+        observed.mappings.read().as_ref().map_or(0.0, |table| table.len() as f64)
     });
-    let mirror = mirror.clone();
+    let node = node.clone();
     metrics.observe_one(
         "agent_missing_bitstreams",
         "Functions that pods may ask this node to load, and it lacks",
         move || {
             let mut wanted = BTreeSet::new();
-            for (_, _, target) in mirror.read().iter().flat_map(|table| table.after("", "")) {
-                if let Target::Orchestrated(grant) = **target {
+            for (_, _, target) in node.mappings.read().iter().flat_map(|table| table.namespaces.after("", "")) {
+                if let Target::Orchestrated(grant @ Grant { digest: None, .. }) = **target {
                     wanted.insert(grant);
                 }
             }

@@ -1,34 +1,44 @@
 //! The node as the agent knows it. One lock covers the ledger and the offers, so a device cannot be handed out and
 //! renamed at the same time.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{
+    collections::{BTreeSet, HashMap},
+    sync::Arc,
+};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use gatefold_device::{Host, Record, Records};
 use gatefold_model::{
-    card::{Card, Fault},
+    card::Card,
+    id::Digest,
     inventory::{self, CardStatus},
     ledger::Ledger,
     mode::Mode,
     offer::{self, Device, Offer},
 };
+use gatefold_proto::Mirror;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use tracing::{info, warn};
 
-use crate::{books::Books, scanner::Scan};
+use crate::{books::Books, mishaps::Mishaps, scanner::Scan, settings::Settings, xclbin_dirs::XclbinDirs};
 
 /// The drivers allow a card no more.
 const MAX_PORTS: u32 = 4;
 
 /// A card's address and a port's number.
-pub type PortKey = (String, u32);
+type PortKey = (String, u32);
 
 pub struct Node {
     pub host: Host,
     pub records: Records,
-    /// Ports that could not be reset, and are unhealthy until they can.
-    pub failed_resets: Mutex<HashMap<PortKey, Fault>>,
+    pub xclbin_dirs: XclbinDirs,
+    pub mishaps: Mutex<Mishaps>,
+    /// Those that concern this node's cards.
+    pub mappings: Mirror,
+    /// The files that the node's pool is to have, and those of them that it has.
+    pub to_prefetch: watch::Sender<BTreeSet<Digest>>,
+    pub prefetched: watch::Sender<Vec<Digest>>,
     /// `None` before the first scan.
     pub inventory: watch::Sender<Option<Inventory>>,
     port_locks: Mutex<HashMap<PortKey, Arc<tokio::sync::Mutex<()>>>>,
@@ -49,15 +59,22 @@ struct State {
 }
 
 impl Node {
-    pub fn new(default_mode: Mode, books: Books, host: Host, records: Records) -> Self {
+    pub fn new(settings: &Settings, books: Books, host: Host) -> Self {
         let state = Mutex::new(State { books, cards: Vec::new(), offers: Vec::new() });
         Self {
             host,
-            records,
-            failed_resets: Mutex::default(),
+            records: Records::new(&settings.state_dir),
+            xclbin_dirs: XclbinDirs::new(
+                &settings.state_dir,
+                settings.host_state_dir.as_ref().unwrap_or(&settings.state_dir),
+            ),
+            mishaps: Mutex::default(),
+            mappings: Mirror::default(),
+            to_prefetch: Default::default(),
+            prefetched: Default::default(),
             inventory: Default::default(),
             port_locks: Mutex::default(),
-            default_mode,
+            default_mode: settings.mode,
             state,
         }
     }
@@ -66,8 +83,20 @@ impl Node {
         self.state.lock().cards.clone()
     }
 
-    pub fn offers(&self) -> Vec<Offer> {
-        self.state.lock().offers.clone()
+    /// The devices that may go to a new holder.
+    pub fn open_devices(&self) -> Vec<Device> {
+        let state = self.state.lock();
+        let devices = state.offers.iter().map(|offer| &offer.device);
+        devices.filter(|device| self.check_open(device, state.books.ledger()).is_ok()).cloned().collect()
+    }
+
+    /// Kubelet may hand a device on before the agent has seen its last holder go. The pod then fails, and is replaced.
+    /// Letting it in would keep a busy card from ever being drained.
+    fn check_open(&self, device: &Device, ledger: &Ledger) -> Result<()> {
+        let mode = ledger.mode_override.unwrap_or(self.default_mode);
+        ensure!(!ledger.is_cordoned(device), "device {} is cordoned", device.id);
+        ensure!(device.mode.is_none_or(|own| own == mode), "device {} is changing to mode {mode}", device.id);
+        Ok(())
     }
 
     pub fn ledger(&self) -> Ledger {
@@ -76,6 +105,13 @@ impl Node {
 
     pub fn amend<T>(&self, change: impl FnOnce(&mut Ledger) -> Result<T>) -> Result<T> {
         self.state.lock().books.amend(change)
+    }
+
+    /// Under the lock, so that no directory is made in between.
+    pub fn sweep_xclbin_dirs(&self) {
+        if let Err(error) = self.xclbin_dirs.sweep(self.state.lock().books.ledger()) {
+            warn!(%error, "cannot remove the xclbins of a past allocation");
+        }
     }
 
     /// Takes one step towards what should be advertised, and returns what now is.
@@ -92,8 +128,8 @@ impl Node {
         offers
     }
 
-    /// Records that kubelet is handing these devices to a container.
-    pub fn allocate(&self, resource: &str, ids: &[String]) -> Result<Vec<Device>> {
+    /// Records that kubelet is handing these devices to a container. Also gives its xclbin directory, if any.
+    pub fn allocate(&self, resource: &str, ids: &[String]) -> Result<(Vec<Device>, Option<String>)> {
         let State { books, offers, .. } = &mut *self.state.lock();
         let offered = |id: &String| {
             let offer = offers.iter().find(|offer| offer.device.id == *id && offer.device.resource == resource);
@@ -102,15 +138,20 @@ impl Node {
                 .with_context(|| format!("device {id} is no longer offered as {resource}"))
         };
         let devices = ids.iter().map(offered).collect::<Result<Vec<_>>>()?;
+        devices.iter().try_for_each(|device| self.check_open(device, books.ledger()))?;
         devices.iter().try_for_each(|device| self.distrust_images(device))?;
+        let xclbin_dir = devices.iter().any(|device| device.takes_xclbin).then(XclbinDirs::new_name);
+        if let Some(name) = &xclbin_dir {
+            self.xclbin_dirs.fill(name, &Default::default()).context("cannot make a directory for xclbins")?;
+        }
         books.amend(|ledger| {
             for device in &devices {
-                ledger.allocate(device.clone());
+                ledger.allocate(device.clone()).xclbin_dir = xclbin_dir.clone();
             }
             Ok(())
         })?;
         info!(resource, devices = ids.join(","), "allocated");
-        Ok(devices)
+        Ok((devices, xclbin_dir))
     }
 
     /// Whoever has the management device can load anything into any port, even one that is not in sight.

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use anyhow::Result;
-use gatefold_model::card::{Card, Fault, Reason};
+use gatefold_model::card::{Afu, Card, Fault, Reason};
 use tokio::{
     task::{JoinHandle, spawn_blocking},
     time::{Instant, timeout_at},
@@ -15,6 +15,7 @@ use crate::node::Node;
 /// How long a scan waits for its cards. One that takes longer keeps its last state.
 const PATIENCE: Duration = Duration::from_millis(500);
 const NOT_RESPONDING_AFTER: Duration = Duration::from_secs(5);
+const LONGEST_LOAD: Duration = Duration::from_secs(120);
 /// Well over the millisecond that a reset disables a port for.
 const RESET_TIME: Duration = Duration::from_millis(50);
 
@@ -85,13 +86,15 @@ impl Tracked {
         match timeout_at(deadline, reading).await {
             Ok(result) => {
                 self.reading = None;
-                self.seen = result.unwrap_or_else(|error| {
-                    faulty(self.seen.take(), Fault::new(Reason::Unreadable, error.to_string()))
-                });
+                let last = self.seen.take();
+                self.seen = match result {
+                    Ok(card) => card.map(|card| with_lasting_faults(card, last.as_ref())),
+                    Err(error) => faulty(last, Fault::new(Reason::Unreadable, error.to_string())),
+                };
             }
-            // A load holds the driver's lock, and a read may wait for it.
-            Err(_) if node.is_busy(address) => *since = Instant::now(),
             Err(_) if since.elapsed() < NOT_RESPONDING_AFTER => {}
+            // A load holds the driver's lock, and a read may wait for it.
+            Err(_) if since.elapsed() < LONGEST_LOAD && node.is_busy(address) => {}
             Err(_) => {
                 self.seen = faulty(self.seen.take(), Fault::new(Reason::NotResponding, "reading it does not return"))
             }
@@ -109,11 +112,19 @@ pub fn read(node: &Node, address: &str) -> Option<Card> {
     }
     node.records.mark_tenant_images(&mut card);
     for port in &mut card.ports {
-        if port.fault.is_none() {
-            port.fault = node.failed_resets.lock().get(&(address.to_owned(), port.number)).cloned();
-        }
+        node.mishaps.lock().apply(address, port, std::time::Instant::now());
     }
     Some(card)
+}
+
+/// During a load, sysfs cannot tell the port that is being loaded from one that an earlier load left disabled.
+fn with_lasting_faults(mut card: Card, last: Option<&Card>) -> Card {
+    let Some(last) = last.filter(|_| card.loading) else { return card };
+    for port in card.ports.iter_mut().filter(|port| port.afu == Afu::Disabled && port.fault.is_none()) {
+        let earlier = last.ports.iter().find(|earlier| earlier.number == port.number && earlier.afu == Afu::Disabled);
+        port.fault = earlier.and_then(|earlier| earlier.fault.clone());
+    }
+    card
 }
 
 fn with_last_ids(mut card: Card, last: Option<&Card>) -> Card {
@@ -133,7 +144,7 @@ fn with_last_ids(mut card: Card, last: Option<&Card>) -> Card {
 
 #[cfg(test)]
 mod tests {
-    use gatefold_model::card::{Afu, Port};
+    use gatefold_model::card::Port;
 
     use super::*;
 
@@ -144,5 +155,18 @@ mod tests {
         let afu = |now| with_last_ids(now, Some(&last)).ports[0].afu;
         assert_eq!(afu(card(Afu::Absent, Some(Fault::new(Reason::NotResponding, "")))), last.ports[0].afu);
         assert_eq!(afu(card(Afu::Disabled, None)), Afu::Disabled);
+    }
+
+    #[test]
+    fn a_dead_port_stays_unhealthy_while_its_sibling_is_loaded() {
+        let port = |number, afu, fault| Port { number, afu, fault, ..Port::default() };
+        let dead = port(0, Afu::Disabled, Some(Fault::new(Reason::LoadFailed, "")));
+        let last = Card { ports: vec![dead.clone(), port(1, Afu::Absent, None)], ..Card::default() };
+        let loading = Card {
+            loading: true,
+            ports: vec![port(0, Afu::Disabled, None), port(1, Afu::Disabled, None)],
+            ..Card::default()
+        };
+        assert_eq!(with_lasting_faults(loading, Some(&last)).ports, [dead, port(1, Afu::Disabled, None)]);
     }
 }

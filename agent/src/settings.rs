@@ -22,6 +22,12 @@ pub struct Settings {
     /// Where allocations and what was loaded are recorded. It must outlast the agent and reboots
     #[arg(long, env = "GATEFOLD_STATE_DIR", value_name = "DIR", default_value = "/var/lib/gatefold")]
     pub state_dir: PathBuf,
+    /// The state directory as the container runtime sees it, if that differs
+    #[arg(long, env = "GATEFOLD_HOST_STATE_DIR", value_name = "DIR")]
+    pub host_state_dir: Option<PathBuf>,
+    /// The most that bitstreams from registries may take of the state directory, such as 512Mi or 4Gi
+    #[arg(long, env = "GATEFOLD_CACHE_SIZE", value_name = "SIZE", default_value = "4Gi", value_parser = size)]
+    pub cache_size: u64,
     /// Holds kubelet.sock
     #[arg(
         long,
@@ -55,6 +61,10 @@ pub enum BetweenTenants {
     Reset,
     /// Reset, and in mode region load the bitstream even if it is there already
     Reload,
+}
+
+fn size(text: &str) -> Result<u64, String> {
+    gatefold_model::quantity::count(text).map_err(|error| format!("it {error}"))
 }
 
 impl daemon::Settings for Settings {

@@ -3,19 +3,24 @@
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, Result};
+use gatefold_bitstream::{
+    cache::Source,
+    registry::{Access, Credential},
+};
 use gatefold_model::{
     admission::Holding,
+    id::Digest,
     ledger::{Claim, Holder},
     table::Table,
 };
 use gatefold_proto::{
-    Mirror, optional,
+    optional,
     v1::{
-        self, GetGrantRequest, ListClaimsRequest, NodeReport, NodeSettings, node_update::Update,
+        self, GetGrantRequest, GetSourceRequest, ListClaimsRequest, NodeReport, NodeSettings, node_update::Update,
         nodes_client::NodesClient,
     },
 };
-use gatefold_service::client::{Controller, Session};
+use gatefold_service::client::{Channel, Controller, Session};
 use tokio::{
     sync::watch,
     time::{Instant, sleep, timeout},
@@ -37,60 +42,84 @@ pub struct Uplink {
 
 impl Uplink {
     /// Keeps the controller told of the inventory, and the node told of its mode and mappings.
-    pub async fn sync(&self, node: &Node, mirror: &Mirror) {
+    pub async fn sync(&self, node: &Node) {
         let reports = watch::Sender::new(NodeReport::default());
-        let mut inventories = node.inventory.subscribe();
+        let (mut inventories, mut prefetched) = (node.inventory.subscribe(), node.prefetched.subscribe());
         let _ = inventories.wait_for(Option::is_some).await;
         let report = async {
             loop {
                 if let Some(inventory) = inventories.borrow_and_update().clone() {
-                    reports.send_modify(|report| *report = self.report(inventory, report.sequence));
+                    reports.send_modify(|report| {
+                        *report = self.report(inventory, &prefetched.borrow_and_update(), report.sequence)
+                    });
                 }
-                let _ = inventories.changed().await;
+                tokio::select! {
+                    _ = inventories.changed() => {}
+                    _ = prefetched.changed() => {}
+                }
             }
         };
         tokio::select! {
             biased;
             () = report => {}
-            () = self.controller.keep_connected(|session| converse(session, &reports, node, mirror)) => {}
+            () = self.controller.keep_connected(|session| converse(session, &reports, node)) => {}
         }
     }
 
-    fn report(&self, inventory: Inventory, last_sequence: i64) -> NodeReport {
+    fn report(&self, inventory: Inventory, prefetched: &[Digest], last_sequence: i64) -> NodeReport {
         let cards = inventory.cards.into_iter().map(Into::into).collect();
         // The clock makes the sequence rise across restarts, with nothing to store.
         let clock =
             SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |time| time.as_millis().try_into().unwrap_or(0));
         NodeReport {
-            node: Some(v1::Node { name: self.node_name.clone(), mode: inventory.mode.to_string(), cards }),
+            node: Some(v1::Node {
+                name: self.node_name.clone(),
+                mode: inventory.mode.to_string(),
+                cards,
+                prefetched: prefetched.iter().map(ToString::to_string).collect(),
+            }),
             sequence: last_sequence.saturating_add(1).max(clock),
         }
     }
 
-    pub async fn holding(&self, holder: Holder) -> Result<Holding> {
+    async fn client(&self) -> Result<NodesClient<Channel>> {
         let deadline = Instant::now() + RECONNECT_PATIENCE;
         while self.controller.channel().is_err() && Instant::now() < deadline {
             sleep(Duration::from_millis(100)).await;
         }
-        let mut client = NodesClient::new(self.controller.channel()?);
+        self.controller.channel().map(NodesClient::new)
+    }
+
+    pub async fn holding(&self, holder: Holder) -> Result<Holding> {
         let request = GetGrantRequest { node: self.node_name.clone(), holder: Some(holder.into()) };
-        let reply = timeout(CALL_TIMEOUT, client.get_grant(request))
-            .await
-            .context("the controller did not answer")??
-            .into_inner();
-        let grants = reply.grants.into_iter().map(TryInto::try_into).collect::<Result<_, _>>()?;
-        Ok(Holding { mode: optional(&reply.mode)?, grants })
+        Ok(answer(self.client().await?.get_grant(request)).await?.try_into()?)
+    }
+
+    pub async fn source(&self, digest: Digest, holder: Option<Holder>) -> Result<Source> {
+        let request = GetSourceRequest {
+            node: self.node_name.clone(),
+            digest: digest.to_string(),
+            holder: holder.map(Into::into),
+        };
+        let reply = answer(self.client().await?.get_source(request)).await?;
+        let credential =
+            reply.username.zip(reply.password).map(|(username, password)| Credential { username, password });
+        let access = Access { credential, ca_pem: reply.ca_pem, plain_http: reply.plain_http };
+        Ok(Source { reference: reply.image.parse()?, size: reply.size, access })
     }
 
     pub async fn claims(&self) -> Result<Vec<Claim>> {
-        let mut client = NodesClient::new(self.controller.channel()?);
-        let call = client.list_claims(ListClaimsRequest { node: self.node_name.clone() });
-        let reply = timeout(CALL_TIMEOUT, call).await.context("the controller did not answer")??.into_inner();
+        let reply =
+            answer(self.client().await?.list_claims(ListClaimsRequest { node: self.node_name.clone() })).await?;
         Ok(reply.claims.into_iter().map(Into::into).collect())
     }
 }
 
-async fn converse(session: Session, reports: &watch::Sender<NodeReport>, node: &Node, mirror: &Mirror) -> Result<()> {
+async fn answer<T>(call: impl Future<Output = Result<tonic::Response<T>, tonic::Status>>) -> Result<T> {
+    Ok(timeout(CALL_TIMEOUT, call).await.context("the controller did not answer")??.into_inner())
+}
+
+async fn converse(session: Session, reports: &watch::Sender<NodeReport>, node: &Node) -> Result<()> {
     let mut client = NodesClient::new(session.channel.clone());
     let mut updates = client.sync(WatchStream::new(reports.subscribe())).await?.into_inner();
     session.established();
@@ -99,7 +128,7 @@ async fn converse(session: Session, reports: &watch::Sender<NodeReport>, node: &
     while let Some(message) = updates.message().await? {
         match message.update {
             Some(Update::Settings(settings)) => apply(&settings, reports, node)?,
-            Some(Update::Mappings(update)) => drop(mirror.apply(update, &mut partial)),
+            Some(Update::Mappings(update)) => drop(node.mappings.apply(update, &mut partial)),
             None => {}
         }
     }
@@ -110,13 +139,21 @@ fn apply(settings: &NodeSettings, reports: &watch::Sender<NodeReport>, node: &No
     if reports.borrow().sequence < settings.stored_sequence {
         reports.send_modify(|report| report.sequence = settings.stored_sequence.saturating_add(1));
     }
-    match optional(&settings.mode) {
-        Ok(mode) => {
-            if node.amend(|ledger| Ok(std::mem::replace(&mut ledger.mode_override, mode)))? != mode {
-                info!(mode = mode.map_or("as the flag says", |mode| mode.as_str()), "changing the mode");
-            }
+    let wanted = settings.prefetch.iter().filter_map(|digest| digest.parse().ok()).collect();
+    node.to_prefetch.send_if_modified(|current| std::mem::replace(current, wanted) != *current);
+    node.amend(|ledger| {
+        let mode = optional(&settings.mode)
+            .inspect_err(|error| warn!(%error, "keeping the current mode"))
+            .unwrap_or(ledger.mode_override);
+        let cordons = settings.cordons.iter().cloned().collect();
+        if (mode, &cordons) != (ledger.mode_override, &ledger.cordons) {
+            info!(
+                mode = mode.map_or("as the flag says", |mode| mode.as_str()),
+                ?cordons,
+                "the node's settings have changed"
+            );
         }
-        Err(error) => warn!(%error, "keeping the current mode"),
-    }
-    Ok(())
+        (ledger.mode_override, ledger.cordons) = (mode, cordons);
+        Ok(())
+    })
 }

@@ -5,6 +5,7 @@ use std::{collections::BTreeMap, time::Duration};
 use anyhow::Result;
 use gatefold_crds::{FpgaNode, FpgaNodeSpec, FpgaNodeStatus, condition::Readiness};
 use gatefold_model::{
+    id::Digest,
     inventory::{CardStatus, Health},
     ledger::Holder,
     mode::{MODE_ANNOTATION, Mode},
@@ -21,7 +22,7 @@ use tracing::warn;
 
 use crate::{
     reconcile::FIELD_MANAGER,
-    state::fleet::{NodeFacts, View},
+    state::{fleet::View, nodes::NodeFacts},
 };
 
 const MAX_CONCURRENT_WRITES: usize = 16;
@@ -34,6 +35,7 @@ pub struct Report {
     pub sequence: i64,
     pub mode: Mode,
     pub cards: Vec<CardStatus>,
+    pub prefetched: Vec<Digest>,
 }
 
 pub struct Writer {
@@ -124,6 +126,7 @@ fn next_status(report: &Report, view: &View, now: Timestamp) -> Option<FpgaNodeS
     let status = FpgaNodeStatus {
         mode: Some(report.mode),
         cards: report.cards.clone(),
+        prefetched: report.prefetched.clone(),
         report_sequence: stored.report_sequence,
         conditions: readiness(&report.cards, view.node.as_ref()?).conditions(generation, &stored.conditions, now),
     };
@@ -133,8 +136,11 @@ fn next_status(report: &Report, view: &View, now: Timestamp) -> Option<FpgaNodeS
 fn readiness(cards: &[CardStatus], node: &NodeFacts) -> Readiness {
     let healthy = cards.iter().filter(|card| card.health.healthy).count();
     let tally = format!("{healthy} of {} healthy", cards.len());
-    match node.mode_override() {
-        Err(error) => Readiness::no("InvalidMode", format!("the annotation {MODE_ANNOTATION} is ignored: {error}")),
+    match node.mode_annotation.as_deref().map(str::parse::<Mode>).transpose() {
+        Err(error) => Readiness::no(
+            "InvalidMode",
+            format!("the annotation {MODE_ANNOTATION} is wrong, so the mode stays as it is: {error}"),
+        ),
         Ok(_) if cards.is_empty() => Readiness::no("NoCards", "the agent finds no card"),
         Ok(_) if healthy < cards.len() => Readiness::no("CardUnhealthy", tally),
         Ok(_) => Readiness::yes("CardsHealthy", tally),
@@ -192,13 +198,14 @@ mod tests {
         let health = Health { healthy: reason.is_none(), reason: reason.map(Into::into), message: Some("why".into()) };
         Report {
             sequence,
+            prefetched: Vec::new(),
             mode: Mode::Af,
             cards: vec![CardStatus { pci_address: "a".into(), health, ..CardStatus::default() }],
         }
     }
 
     fn stored(report: &Report) -> View {
-        let empty = View { node: Some(NodeFacts::default()), inventory: None };
+        let empty = View { node: Some(Default::default()), inventory: None };
         let status = next_status(report, &empty, Timestamp::UNIX_EPOCH);
         View { inventory: Some(FpgaNode { status, ..FpgaNode::new("n", FpgaNodeSpec::default()) }.into()), ..empty }
     }
@@ -214,7 +221,7 @@ mod tests {
 
     #[test]
     fn a_node_that_never_had_a_card_gets_no_object() {
-        let view = View { node: Some(NodeFacts::default()), inventory: None };
+        let view = View { node: Some(Default::default()), inventory: None };
         assert_eq!(next_status(&Report { cards: Vec::new(), ..report(1, None) }, &view, Timestamp::now()), None);
     }
 

@@ -1,11 +1,13 @@
 //! Gatefold's controller. Every replica watches the API server and serves gRPC; the one that leads writes statuses.
 
+mod applications;
 mod certificates;
 mod feed;
 mod grpc;
 mod inventory;
 mod leader;
 mod reconcile;
+mod registry_access;
 mod settings;
 mod state;
 
@@ -22,7 +24,7 @@ use kube::{
     config::{KubeConfigOptions, Kubeconfig},
 };
 
-use crate::{leader::Election, reconcile::Reconciler, settings::Settings, state::State};
+use crate::{applications::Applications, leader::Election, reconcile::Reconciler, settings::Settings, state::State};
 
 /// Four times the agents of the largest cluster that Kubernetes supports.
 const MAX_CONNECTIONS: usize = 20_000;
@@ -51,8 +53,11 @@ async fn run(settings: Settings, daemon: Daemon) -> Result<()> {
         Server::bind(settings.listen, Some(identity.acceptor(settings.tls_min_version)?), MAX_CONNECTIONS).await?;
     let (routes, health) = grpc::routes(&client, &state, &daemon)?;
     let reconciler = Reconciler::new(client.clone(), state, &daemon);
+    let applications = Applications::new(client.clone(), &settings.applications, &daemon);
     let election = settings.leader_elect.then(|| Election::new(client, &namespace));
-    let leading = leader::lead(election, &daemon, || reconciler.run());
+    let leading = leader::lead(election, &daemon, || async {
+        tokio::join!(reconciler.run(), applications.run());
+    });
 
     tokio::select! {
         biased;

@@ -5,7 +5,7 @@ use gatefold_service::{
     tls::MinVersion,
 };
 
-use crate::certificates::Lifetimes;
+use crate::{applications, certificates::Lifetimes};
 
 /// Streams FPGA mappings to webhooks and agents, and keeps Gatefold's objects up to date.
 #[derive(Debug, clap::Parser)]
@@ -31,6 +31,8 @@ pub struct Settings {
     pub tls_min_version: MinVersion,
     #[command(flatten)]
     pub lifetimes: Lifetimes,
+    #[command(flatten)]
+    pub applications: applications::Settings,
     #[command(flatten)]
     common: CommonFlags,
 }

@@ -35,6 +35,32 @@ spec:
         properties:
           spec:
             description: What an administrator has decided about the node's cards.
+            properties:
+              cordons:
+                description: Cards that get no new pods. Changing this list needs the verb cordon.
+                items:
+                  properties:
+                    pciAddress:
+                      description: The card's address as the status has it, such as 0000:b1:00.0.
+                      pattern: ^[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]$
+                      type: string
+                    reason:
+                      maxLength: 1024
+                      nullable: true
+                      type: string
+                    since:
+                      description: When the cordon was added. The server sets this.
+                      format: date-time
+                      nullable: true
+                      type: string
+                  required:
+                  - pciAddress
+                  type: object
+                maxItems: 256
+                type: array
+                x-kubernetes-list-map-keys:
+                - pciAddress
+                x-kubernetes-list-type: map
             type: object
           status:
             nullable: true
@@ -110,7 +136,7 @@ spec:
                       nullable: true
                       type: string
                     note:
-                      description: Why a healthy card is offered as nothing.
+                      description: Why a healthy card, or a part of it, may not be offered.
                       nullable: true
                       type: string
                     numaNode:
@@ -220,6 +246,12 @@ spec:
                 - null
                 nullable: true
                 type: string
+              prefetched:
+                default: []
+                description: The files that the node's pool is to fetch ahead, and that it has.
+                items:
+                  type: string
+                type: array
               reportSequence:
                 default: 0
                 description: >-

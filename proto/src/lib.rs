@@ -8,6 +8,12 @@ pub use mappings::{Applied, Mirror};
 pub mod v1 {
     tonic::include_proto!("gatefold.v1");
 
+    impl std::fmt::Debug for GetSourceResponse {
+        fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+            f.debug_struct("GetSourceResponse").field("image", &self.image).finish_non_exhaustive()
+        }
+    }
+
     /// For gRPC reflection.
     pub const DESCRIPTORS: &[u8] = tonic::include_file_descriptor_set!("descriptors");
 }

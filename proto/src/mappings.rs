@@ -3,7 +3,8 @@
 use std::{mem, sync::Arc};
 
 use gatefold_model::{
-    mapping::{Grant, Target},
+    admission::{Holding, Xclbin},
+    mapping::{Concern, Grant, Target},
     mode::Mode,
     table::{Change, Table},
 };
@@ -19,38 +20,106 @@ impl v1::Mapping {
         let (afu, digest) = match target {
             Target::Preprogrammed { afu, .. } => (Some(afu), None),
             Target::Orchestrated(grant) => (Some(&grant.afu), grant.digest),
-            Target::Region(_) => (None, None),
+            Target::Xclbin { digest, .. } => (None, Some(*digest)),
+            Target::Region(_) | Target::Alias(_) => (None, None),
         };
         Self {
             namespace: namespace.to_owned(),
             name: name.to_owned(),
             resource: target.resource(),
-            mode: target.mode().to_string(),
-            interface_id: target.interface().to_string(),
+            mode: text(target.mode()),
+            interface_id: if let Concern::Interface(interface) = target.concern() {
+                interface.to_string()
+            } else {
+                String::new()
+            },
             afu_id: text(afu),
             digest: text(digest),
+            catalog: String::new(),
         }
     }
 
     pub fn target(&self) -> Result<Target, Malformed> {
-        let interface = self.interface_id.parse()?;
+        let digest = optional(&self.digest)?;
+        let Some(interface) = optional(&self.interface_id)? else {
+            return Ok(digest
+                .map_or_else(|| Target::alias(&self.resource), |digest| Target::xclbin(&self.resource, digest))?);
+        };
         Ok(match self.mode.parse()? {
             Mode::Af => Target::preprogrammed(interface, self.afu_id.parse()?)?,
-            Mode::Region => {
-                Target::Orchestrated(Grant { interface, afu: self.afu_id.parse()?, digest: optional(&self.digest)? })
-            }
+            Mode::Region => Target::Orchestrated(Grant { interface, afu: self.afu_id.parse()?, digest }),
             Mode::RegionDevel => Target::Region(interface),
         })
     }
 }
 
-impl From<v1::Mapping> for Change {
+impl v1::MappingUpdate {
+    pub fn new(kind: Kind, changes: impl IntoIterator<Item = Change>) -> Self {
+        let mut update = Self { kind: kind.into(), ..Self::default() };
+        for change in changes {
+            let (namespace, catalog, name, target) = match change {
+                Change::Mapping { namespace, name, target } => (namespace, String::new(), name, target),
+                Change::Member { catalog, name, target } => (String::new(), catalog, name, target),
+                Change::Binding { namespace, catalog, bound } => {
+                    let list = if bound { &mut update.bindings } else { &mut update.removed_bindings };
+                    list.push(v1::Binding { namespace, catalog });
+                    continue;
+                }
+            };
+            match target {
+                Some(target) => {
+                    update.mappings.push(v1::Mapping { catalog, ..v1::Mapping::new(&namespace, &name, &target) })
+                }
+                None => update.removed.push(v1::MappingKey { namespace, name, catalog }),
+            }
+        }
+        update
+    }
+
     /// A mapping that this release cannot read, as one from a later release may be, counts as absent.
-    fn from(mapping: v1::Mapping) -> Self {
-        let target = mapping.target().inspect_err(|error| {
-            tracing::warn!(mapping.namespace, mapping.name, %error, "ignoring a mapping that cannot be read");
+    pub fn into_changes(self) -> Vec<Change> {
+        let mapping = |namespace, catalog: String, name, target| match catalog.is_empty() {
+            true => Change::Mapping { namespace, name, target },
+            false => Change::Member { catalog, name, target },
+        };
+        let removed = self.removed.into_iter().map(|key| mapping(key.namespace, key.catalog, key.name, None));
+        let set = self.mappings.into_iter().map(|wire| {
+            let unreadable = |error: &Malformed| tracing::warn!(wire.namespace, wire.name, %error, "ignoring a mapping that cannot be read");
+            let target = wire.target().inspect_err(unreadable).ok().map(Arc::new);
+            mapping(wire.namespace, wire.catalog, wire.name, target)
         });
-        Self { target: target.ok().map(Arc::new), namespace: mapping.namespace, name: mapping.name }
+        let bindings = [(self.removed_bindings, false), (self.bindings, true)].into_iter().flat_map(|(list, bound)| {
+            list.into_iter().map(move |v1::Binding { namespace, catalog }| Change::Binding {
+                namespace,
+                catalog,
+                bound,
+            })
+        });
+        removed.chain(set).chain(bindings).collect()
+    }
+}
+
+impl From<Holding> for v1::GetGrantResponse {
+    fn from(holding: Holding) -> Self {
+        let xclbin = |Xclbin { unit, digest, resource }| v1::Xclbin { unit, digest: digest.to_string(), resource };
+        Self {
+            mode: text(holding.mode),
+            grants: holding.grants.into_iter().map(Into::into).collect(),
+            xclbins: holding.xclbins.into_iter().map(xclbin).collect(),
+        }
+    }
+}
+
+impl TryFrom<v1::GetGrantResponse> for Holding {
+    type Error = Malformed;
+
+    fn try_from(reply: v1::GetGrantResponse) -> Result<Self, Malformed> {
+        let xclbin = |v1::Xclbin { unit, digest, resource }| Ok(Xclbin { unit, digest: digest.parse()?, resource });
+        Ok(Self {
+            mode: optional(&reply.mode)?,
+            grants: reply.grants.into_iter().map(TryInto::try_into).collect::<Result<_, _>>()?,
+            xclbins: reply.xclbins.into_iter().map(xclbin).collect::<Result<_, Malformed>>()?,
+        })
     }
 }
 
@@ -93,10 +162,10 @@ impl Mirror {
 
     /// `partial` gathers the parts of a snapshot. It belongs to one stream, and is lost with it.
     pub fn apply(&self, update: v1::MappingUpdate, partial: &mut Table) -> Applied {
-        let kind = update.kind();
-        let removed =
-            update.removed.into_iter().map(|key| Change { namespace: key.namespace, name: key.name, target: None });
-        let changes: Vec<_> = removed.chain(update.mappings.into_iter().map(Change::from)).collect();
+        if update.begins_snapshot {
+            *partial = Table::default();
+        }
+        let (kind, changes) = (update.kind(), update.into_changes());
         let apply_to = |table: &mut Table| changes.into_iter().for_each(|change| table.apply(change));
         match kind {
             Kind::SnapshotPart => {
@@ -121,19 +190,25 @@ mod tests {
 
     use super::*;
 
-    fn targets() -> [Target; 3] {
+    fn targets() -> [Target; 5] {
         let (interface, afu) = ("a".repeat(32).parse().unwrap(), "b".repeat(32).parse().unwrap());
         let grant = Grant { interface, afu, digest: Some(Digest([1; 32])) };
-        [Target::preprogrammed(interface, afu).unwrap(), Target::Orchestrated(grant), Target::Region(interface)]
+        [
+            Target::preprogrammed(interface, afu).unwrap(),
+            Target::Orchestrated(grant),
+            Target::Region(interface),
+            Target::alias("amd.com/u55c-0").unwrap(),
+            Target::xclbin("amd.com/u55c-0", Digest([2; 32])).unwrap(),
+        ]
     }
 
     fn update(kind: Kind, names: &[&str]) -> v1::MappingUpdate {
         let mappings = names.iter().map(|name| v1::Mapping::new("team", name, &targets()[0])).collect();
-        v1::MappingUpdate { kind: kind.into(), mappings, removed: Vec::new() }
+        v1::MappingUpdate { kind: kind.into(), mappings, ..Default::default() }
     }
 
     fn names(mirror: &Mirror) -> Option<Vec<String>> {
-        mirror.read().as_ref().map(|table| table.after("", "").map(|(_, name, _)| name.to_owned()).collect())
+        mirror.read().as_ref().map(|table| table.namespaces.after("", "").map(|(_, name, _)| name.to_owned()).collect())
     }
 
     #[test]
@@ -151,7 +226,8 @@ mod tests {
         mirror.apply(update(Kind::SnapshotEnd, &["b"]), &mut first_stream);
         mirror.apply(update(Kind::SnapshotPart, &["c"]), &mut first_stream);
         assert_eq!(names(&mirror).unwrap(), ["a", "b"]);
-        mirror.apply(update(Kind::SnapshotEnd, &["d"]), &mut Table::default());
+        mirror
+            .apply(v1::MappingUpdate { begins_snapshot: true, ..update(Kind::SnapshotEnd, &["d"]) }, &mut first_stream);
         assert_eq!(names(&mirror).unwrap(), ["d"]);
     }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use gatefold_model::{
     admission::{self, Refusal, Translation},
     pod::Spec,
-    resource::GuardedDomains,
+    resource::Vocabulary,
     table::Table,
 };
 use gatefold_proto::Mirror;
@@ -20,7 +20,7 @@ pub enum Stage {
 
 pub struct Admitter {
     pub mirror: Arc<Mirror>,
-    pub domains: GuardedDomains,
+    pub vocabulary: Vocabulary,
     pub confirmer: Confirmer,
 }
 
@@ -29,15 +29,14 @@ impl Admitter {
     pub async fn judge(&self, stage: Stage, namespace: &str, pod: &Spec<'_>) -> Option<Result<Translation, String>> {
         let decide = |table: &Table| -> Result<Translation, Refusal> {
             match stage {
-                Stage::Mutate => admission::translate(pod, table.namespace(namespace), &self.domains),
-                Stage::Validate => {
-                    admission::validate(pod, table.namespace(namespace), &self.domains).map(|()| Translation::default())
-                }
+                Stage::Mutate => admission::translate(pod, table.namespace(namespace), &self.vocabulary),
+                Stage::Validate => admission::validate(pod, table.namespace(namespace), &self.vocabulary)
+                    .map(|()| Translation::default()),
             }
         };
         let mut verdict = decide(self.mirror.read().as_ref()?);
         if verdict.as_ref().is_err_and(Refusal::depends_on_table) {
-            let resources = admission::governed_resources(pod, &self.domains);
+            let resources = admission::extended_resources(pod);
             // Boxed, so that the common case does not carry a gRPC call's state around.
             verdict = match Box::pin(self.confirmer.current_mappings(namespace, &resources)).await {
                 Some(current) => decide(&current),

@@ -2,6 +2,8 @@
 
 mod admitter;
 mod confirm;
+mod conversion;
+mod cordons;
 mod review;
 mod routes;
 mod settings;
@@ -10,7 +12,7 @@ mod subscription;
 use std::{process::ExitCode, sync::Arc};
 
 use anyhow::Result;
-use gatefold_model::resource::GuardedDomains;
+use gatefold_model::resource::Vocabulary;
 use gatefold_proto::Mirror;
 use gatefold_service::{
     client::Controller,
@@ -39,8 +41,9 @@ async fn run(settings: Settings, daemon: Daemon) -> Result<()> {
     let server = Server::bind((settings.bind_address, settings.port).into(), Some(tls), MAX_CONNECTIONS).await?;
 
     let confirmer = Confirmer::new(controller.clone(), &daemon.metrics);
-    let admitter = Admitter { mirror: mirror.clone(), domains: GuardedDomains(settings.guarded_domains), confirmer };
-    let routes = Arc::new(Routes::new(admitter, &daemon));
+    let vocabulary = Vocabulary { guarded_domains: settings.guarded_domains, legacy_names: settings.legacy_names };
+    let admitter = Admitter { mirror: mirror.clone(), vocabulary, confirmer };
+    let routes = Arc::new(Routes::new(admitter, settings.mode, &daemon));
     let service = tower::service_fn(move |request| routes.clone().answer(request));
 
     let stop = CancellationToken::new();

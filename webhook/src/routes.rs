@@ -3,11 +3,11 @@
 use std::{
     convert::Infallible,
     sync::Arc,
-    time::{Duration, Instant},
+    time::{Duration, Instant, SystemTime},
 };
 
 use bytes::Bytes;
-use gatefold_model::admission::Translation;
+use gatefold_model::{admission::Translation, legacy::LegacyMode};
 use gatefold_service::{daemon::Daemon, metrics::Counters, probes::response};
 use http::{HeaderValue, Method, Request, Response, StatusCode, Version, header::CONNECTION};
 use http_body_util::{BodyExt, Full, LengthLimitError, Limited};
@@ -18,6 +18,7 @@ use tracing::debug;
 
 use crate::{
     admitter::{Admitter, Stage},
+    conversion, cordons,
     review::{self, Question},
 };
 
@@ -27,17 +28,26 @@ const BODY_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Routes {
     admitter: Admitter,
+    legacy_mode: LegacyMode,
     shutdown: CancellationToken,
     reviews: Counters<2>,
     durations: Histogram,
 }
 
+#[derive(Clone, Copy)]
+enum Route {
+    Pods(Stage),
+    Cordons,
+    Convert,
+}
+
 struct Rejection(StatusCode, String);
 
 impl Routes {
-    pub fn new(admitter: Admitter, daemon: &Daemon) -> Self {
+    pub fn new(admitter: Admitter, legacy_mode: LegacyMode, daemon: &Daemon) -> Self {
         Self {
             admitter,
+            legacy_mode,
             shutdown: daemon.shutdown.clone(),
             reviews: daemon.metrics.add("webhook_reviews", "Admission reviews, by path and outcome"),
             durations: daemon.metrics.histogram(
@@ -50,12 +60,20 @@ impl Routes {
 
     pub async fn answer(self: Arc<Self>, request: Request<Incoming>) -> Result<Response<Full<Bytes>>, Infallible> {
         let (started, version) = (Instant::now(), request.version());
-        let (path, stage) = match request.uri().path() {
-            "/pods" => ("/pods", Stage::Mutate),
-            "/validate-pods" => ("/validate-pods", Stage::Validate),
-            _ => return Ok(Rejection(StatusCode::NOT_FOUND, "try /pods or /validate-pods".to_owned()).into()),
+        let (path, route) = match request.uri().path() {
+            "/pods" => ("/pods", Route::Pods(Stage::Mutate)),
+            "/validate-pods" => ("/validate-pods", Route::Pods(Stage::Validate)),
+            "/cordons" => ("/cordons", Route::Cordons),
+            "/convert" => ("/convert", Route::Convert),
+            _ => {
+                return Ok(Rejection(
+                    StatusCode::NOT_FOUND,
+                    "try /pods, /validate-pods, /cordons or /convert".to_owned(),
+                )
+                .into());
+            }
         };
-        let (outcome, mut response) = match self.review(stage, request).await {
+        let (outcome, mut response) = match self.review(route, request).await {
             Ok((outcome, body)) => (outcome, response(StatusCode::OK, "application/json", body)),
             Err(rejection) => ("error", rejection.into()),
         };
@@ -68,13 +86,22 @@ impl Routes {
         Ok(response)
     }
 
-    async fn review(&self, stage: Stage, request: Request<Incoming>) -> Result<(&'static str, Vec<u8>), Rejection> {
+    async fn review(&self, route: Route, request: Request<Incoming>) -> Result<(&'static str, Vec<u8>), Rejection> {
         if request.method() != Method::POST {
-            return Err(Rejection(StatusCode::METHOD_NOT_ALLOWED, "POST an AdmissionReview".to_owned()));
+            return Err(Rejection(StatusCode::METHOD_NOT_ALLOWED, "POST a review".to_owned()));
         }
         let body = read(request.into_body()).await?;
-        let question = Question::parse(&body)
-            .map_err(|cause| Rejection(StatusCode::BAD_REQUEST, format!("malformed AdmissionReview: {cause}")))?;
+        let malformed = |kind| move |cause| Rejection(StatusCode::BAD_REQUEST, format!("malformed {kind}: {cause}"));
+        match route {
+            Route::Pods(stage) => {
+                self.review_pod(stage, Question::parse(&body).map_err(malformed("AdmissionReview"))?).await
+            }
+            Route::Cordons => cordons::answer(&body, SystemTime::now()).map_err(malformed("AdmissionReview")),
+            Route::Convert => conversion::answer(&body, self.legacy_mode).map_err(malformed("ConversionReview")),
+        }
+    }
+
+    async fn review_pod(&self, stage: Stage, question: Question<'_>) -> Result<(&'static str, Vec<u8>), Rejection> {
         let verdict = match &question.new_pod {
             Some(pod) => self.admitter.judge(stage, &question.namespace, pod).await.ok_or_else(|| {
                 Rejection(StatusCode::SERVICE_UNAVAILABLE, "no mapping table has been received yet".to_owned())

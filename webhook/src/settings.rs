@@ -1,6 +1,6 @@
 use std::{net::IpAddr, path::PathBuf, time::Duration};
 
-use gatefold_model::resource;
+use gatefold_model::{legacy::LegacyMode, resource};
 use gatefold_service::{
     client::ControllerFlags,
     daemon::{self, CommonFlags},
@@ -24,6 +24,12 @@ pub struct Settings {
     #[arg(long = "guarded-domain", env = "GATEFOLD_GUARDED_DOMAIN", value_name = "DOMAIN")]
     #[arg(value_delimiter = ',', value_parser = domain)]
     pub guarded_domains: Vec<String>,
+    /// The mode of functions that are written as fpga.intel.com/v1: preprogrammed or orchestrated
+    #[arg(long, env = "GATEFOLD_MODE", default_value = "preprogrammed")]
+    pub mode: LegacyMode,
+    /// Also translate intel.com/fpga-<name>, as pods wrote it with fpga.intel.com/v1
+    #[arg(long, env = "GATEFOLD_LEGACY_NAMES")]
+    pub legacy_names: bool,
     /// How long to go on serving after SIGTERM
     #[arg(long, env = "GATEFOLD_SHUTDOWN_DELAY", value_name = "DURATION", default_value = "5s")]
     #[arg(value_parser = humantime::parse_duration)]

@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeSet, HashMap},
+    path::PathBuf,
     sync::Arc,
 };
 
@@ -9,7 +10,7 @@ use futures::{StreamExt, stream::BoxStream};
 use gatefold_model::offer::{self, Device};
 use gatefold_proto::device_plugin::{
     AllocateRequest, AllocateResponse, ContainerAllocation, ContainerChoice, DeviceIds, DeviceList, DeviceNode, Empty,
-    Options, PreferenceRequest, PreferenceResponse, device_plugin_server::DevicePlugin,
+    Mount, Options, PreferenceRequest, PreferenceResponse, device_plugin_server::DevicePlugin,
 };
 use gatefold_service::client::describe;
 use tokio_stream::wrappers::WatchStream;
@@ -18,6 +19,8 @@ use tonic::{Request, Response, Status};
 use super::endpoint::{Attempt, Endpoint};
 
 const ADDRESSES_VARIABLE: &str = "FPGA_PCI_ADDRESSES";
+const XCLBIN_VARIABLE: &str = "FPGA_XCLBIN_DIR";
+const XCLBIN_ROOT: &str = "/run/gatefold/xclbins";
 
 pub struct Service {
     pub endpoint: Arc<Endpoint>,
@@ -49,11 +52,11 @@ impl DevicePlugin for Service {
         &self,
         request: Request<PreferenceRequest>,
     ) -> Result<Response<PreferenceResponse>, Status> {
-        let offers = self.endpoint.node.offers();
+        let devices = self.endpoint.node.open_devices();
         let choose = |choice: &ContainerChoice| {
             let is_open =
                 |device: &&Device| choice.available.contains(&device.id) || choice.required.contains(&device.id);
-            let available: Vec<_> = offers.iter().map(|offer| &offer.device).filter(is_open).collect();
+            let available: Vec<_> = devices.iter().filter(is_open).collect();
             let chosen = offer::prefer(&available, &choice.required, choice.count.try_into().unwrap_or(0));
             DeviceIds { ids: chosen.into_iter().map(|device| device.id.clone()).collect() }
         };
@@ -62,7 +65,10 @@ impl DevicePlugin for Service {
 
     async fn allocate(&self, request: Request<AllocateRequest>) -> Result<Response<AllocateResponse>, Status> {
         let Endpoint { node, resource, .. } = &*self.endpoint;
-        let allocate = |container: &DeviceIds| Ok(allocation(resource, &node.allocate(resource, &container.ids)?));
+        let allocate = |container: &DeviceIds| {
+            let (devices, xclbin_dir) = node.allocate(resource, &container.ids)?;
+            Ok(allocation(resource, &devices, xclbin_dir.map(|name| node.xclbin_dirs.host_path(&name))))
+        };
         let containers = tokio::task::block_in_place(|| {
             request.get_ref().containers.iter().map(allocate).collect::<anyhow::Result<_>>()
         });
@@ -80,22 +86,29 @@ fn refusal(error: anyhow::Error) -> Status {
     Status::failed_precondition(describe(&error))
 }
 
-fn allocation(resource: &str, devices: &[Device]) -> ContainerAllocation {
+fn allocation(resource: &str, devices: &[Device], xclbin_dir: Option<PathBuf>) -> ContainerAllocation {
     let addresses: BTreeSet<_> = devices.iter().flat_map(|device| &device.pci_addresses).map(String::as_str).collect();
     let addresses = Vec::from_iter(addresses).join(",");
     // Kubelet asks once for each resource and keeps only the first value of a name, so each also gets a name of its own.
     let name = resource.split_once('/').map_or(resource, |(_, name)| name);
     let suffix: String =
         name.chars().map(|c| if c.is_ascii_alphanumeric() { c.to_ascii_uppercase() } else { '_' }).collect();
-    let envs = HashMap::from([
-        (format!("{ADDRESSES_VARIABLE}_{suffix}"), addresses.clone()),
-        (ADDRESSES_VARIABLE.to_owned(), addresses),
-    ]);
+    let mount = xclbin_dir.map(|host_path| Mount {
+        container_path: format!("{XCLBIN_ROOT}/{name}"),
+        host_path: host_path.display().to_string(),
+        read_only: true,
+    });
+    let variables = [(ADDRESSES_VARIABLE, &addresses)]
+        .into_iter()
+        .chain(mount.as_ref().map(|mount| (XCLBIN_VARIABLE, &mount.container_path)));
+    let envs: HashMap<_, _> = variables
+        .flat_map(|(name, value)| [name.to_owned(), format!("{name}_{suffix}")].map(|name| (name, value.clone())))
+        .collect();
     let paths: BTreeSet<_> = devices.iter().flat_map(|device| &device.nodes).collect();
     let node = |path: &String| DeviceNode {
         container_path: path.clone(),
         host_path: path.clone(),
         permissions: "rw".to_owned(),
     };
-    ContainerAllocation { envs, mounts: Vec::new(), devices: paths.into_iter().map(node).collect() }
+    ContainerAllocation { envs, mounts: mount.into_iter().collect(), devices: paths.into_iter().map(node).collect() }
 }

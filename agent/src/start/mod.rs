@@ -2,30 +2,21 @@
 //!
 //! Kubelet gives up on a call after 30 s and tries again. So the work is a task of its own, which later calls join.
 
+mod entitlement;
 mod loader;
 mod ports;
 mod verify;
 
-use std::{
-    collections::{BTreeMap, HashMap},
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail};
 use futures::{
     FutureExt,
     future::{BoxFuture, Shared, join_all},
 };
-use gatefold_bitstream::Bitstream;
-use gatefold_model::{
-    assignment,
-    card::Card,
-    ledger::{Allocation, Holder},
-    mapping::Grant,
-    mode::Mode,
-    resource,
-};
+use gatefold_bitstream::Store;
+use gatefold_device::LoadOptions;
+use gatefold_model::{card::Card, ledger::Allocation};
 use gatefold_service::{
     client::describe,
     metrics::{Counters, Metrics},
@@ -35,8 +26,9 @@ use tokio::time::timeout;
 use tokio_util::task::TaskTracker;
 use tracing::warn;
 
-use self::loader::Loader;
+use self::{entitlement::Bitstreams, loader::Loader};
 use crate::{
+    delivery::Delivery,
     kubelet::PodResources,
     node::Node,
     settings::{BetweenTenants, Settings},
@@ -54,6 +46,8 @@ pub struct Starter {
     node: Arc<Node>,
     pods: PodResources,
     uplink: Uplink,
+    store: Arc<Store>,
+    delivery: Arc<Delivery>,
     loader: Loader,
     between_tenants: BetweenTenants,
     /// By the serials of their allocations.
@@ -63,12 +57,21 @@ pub struct Starter {
 }
 
 impl Starter {
-    pub fn new(settings: &Settings, node: Arc<Node>, pods: PodResources, uplink: Uplink, metrics: &Metrics) -> Self {
+    pub fn new(
+        settings: &Settings,
+        node: Arc<Node>,
+        pods: PodResources,
+        uplink: Uplink,
+        delivery: Arc<Delivery>,
+        metrics: &Metrics,
+    ) -> Self {
         Self {
             loader: Loader::new(settings, node.clone(), metrics),
             node,
             pods,
             uplink,
+            store: Arc::new(Store::new(&settings.bitstream_dir)),
+            delivery,
             between_tenants: settings.between_tenants,
             under_way: Mutex::default(),
             tasks: TaskTracker::new(),
@@ -82,9 +85,12 @@ impl Starter {
         let (outcome, result) = match waited.await {
             Ok(Ok(Ok(()))) => ("ready", Ok(())),
             Ok(Ok(Err(cause))) => ("refused", Err(anyhow!(cause))),
-            Ok(Err(_)) => {
-                ("waiting", Err(anyhow!("the FPGA is still being programmed; the container starts when that is done")))
-            }
+            Ok(Err(_)) => (
+                "waiting",
+                Err(anyhow!(
+                    "the bitstream is still being fetched or the FPGA is still being programmed; the container starts when that is done"
+                )),
+            ),
             Err(error) => ("refused", Err(error)),
         };
         self.outcomes.get_or_create(&[("outcome", outcome)]).inc();
@@ -132,14 +138,11 @@ impl Starter {
         // Read again, since an earlier preparation may have changed them while this one waited.
         let allocations = &self.update(allocations, |_, _| ())?;
         let cards = self.verified_cards(allocations).await?;
-        let (grants, bitstreams) = self.authorise(allocations, &cards).await?;
-        let allocations = self.update(allocations, |index, allocation| {
-            allocation.authorised = true;
-            allocation.grant = grants.get(index).copied();
-        })?;
-        let ready = allocations.iter().zip(&cards).map(|(allocation, card)| {
-            self.make_ready(allocation, card, allocation.grant.and_then(|grant| bitstreams.get(&grant)))
-        });
+        let bitstreams = self.entitle(allocations, &cards).await?;
+        // A download may have taken long.
+        let (allocations, cards) = (self.update(allocations, |_, _| ())?, self.verified_cards(allocations).await?);
+        let ready =
+            allocations.iter().zip(&cards).map(|(allocation, card)| self.make_ready(allocation, card, &bitstreams));
         // Not cut short by the first failure: a load that has begun must be seen through and recorded.
         join_all(ready).await.into_iter().collect()
     }
@@ -158,78 +161,17 @@ impl Starter {
         })
     }
 
-    /// In mode `region`, one grant for each allocation, and their bitstreams. Nothing has been touched yet.
-    async fn authorise(
-        &self,
-        allocations: &[Allocation],
-        cards: &[Card],
-    ) -> Result<(Vec<Grant>, BTreeMap<Grant, Arc<Bitstream>>)> {
-        let Some(device) = allocations
-            .first()
-            .map(|first| &first.device)
-            .filter(|device| device.mode.is_some_and(|mode| mode != Mode::Af))
-        else {
-            return Ok(Default::default());
-        };
-        if allocations.iter().all(|allocation| allocation.authorised) {
-            let grants: Vec<_> = allocations.iter().filter_map(|allocation| allocation.grant).collect();
-            return Ok((grants.clone(), self.loader.read(&grants).await?));
-        }
-
-        let holder = self.holder(allocations).await?;
-        let mut holding =
-            self.uplink.holding(holder.clone()).await.context("the container's grant is not confirmed")?;
-        if let Some(other) = allocations.iter().map(|held| &held.device).find(|device| device.mode != holding.mode) {
-            bail!(
-                "{holder} was not granted a region in mode {}, in which device {} is offered",
-                gatefold_proto::text(other.mode),
-                other.id
-            );
-        }
-        if device.mode == Some(Mode::RegionDevel) {
-            return Ok(Default::default());
-        }
-        holding.grants.retain(|grant| resource::region(grant.interface) == device.resource);
-        let bitstreams = self.loader.read(&holding.grants).await?;
-        let ports: Vec<_> = allocations
-            .iter()
-            .zip(cards)
-            .flat_map(|(held, card)| held.device.ports.iter().map(move |port| (card, *port)))
-            .collect();
-        let holds = |&(card, port): &(&Card, u32), grant: &Grant| {
-            bitstreams
-                .get(grant)
-                .is_some_and(|bitstream| gatefold_device::holds(&self.node.records, card, port, bitstream.digest()))
-        };
-        let grants = assignment::assign(&ports, &holding.grants, holds)
-            .with_context(|| format!("{holder} has {} grant(s) for {} port(s)", holding.grants.len(), ports.len()))?;
-        Ok((grants, bitstreams))
-    }
-
-    async fn holder(&self, allocations: &[Allocation]) -> Result<Holder> {
-        let mut listed = self.pods.list().await?;
-        listed.retain(|entry| {
-            allocations.iter().any(|held| held.device.id == entry.id && held.device.resource == entry.resource)
-        });
-        let first =
-            listed.first().context("kubelet names no holder for the region; a plain init container cannot have one")?;
-        ensure!(
-            listed.len() == allocations.len() && listed.iter().all(|entry| entry.holder == first.holder),
-            "kubelet does not name one holder for all of the container's regions"
-        );
-        Ok(first.holder.clone())
-    }
-
-    async fn make_ready(&self, allocation: &Allocation, card: &Card, bitstream: Option<&Arc<Bitstream>>) -> Result<()> {
+    async fn make_ready(&self, allocation: &Allocation, card: &Card, bitstreams: &Bitstreams) -> Result<()> {
         let is_new_holder = !allocation.cleared;
         self.node.distrust_images(&allocation.device)?;
         for &port in allocation.device.ports.iter().filter(|_| allocation.device.mode.is_some()) {
             if is_new_holder && self.between_tenants != BetweenTenants::Driver {
                 self.reset(card, port).await?;
             }
-            if let Some(bitstream) = bitstream {
+            if let Some((grant, bitstream)) = allocation.grant.and_then(|grant| bitstreams.get_key_value(&grant)) {
+                let force_reload = is_new_holder && self.between_tenants == BetweenTenants::Reload;
                 self.loader
-                    .load(card, port, bitstream, is_new_holder && self.between_tenants == BetweenTenants::Reload)
+                    .load(card, port, bitstream, LoadOptions { force_reload, from_tenant: grant.digest.is_some() })
                     .await?;
             }
         }

@@ -7,6 +7,7 @@ use gatefold_device::Error;
 use gatefold_model::{
     card::{Card, Fault, Reason},
     ledger::Allocation,
+    mode::Mode,
 };
 use gatefold_service::client::describe;
 use tokio::sync::OwnedMutexGuard;
@@ -32,12 +33,12 @@ impl Starter {
 
     /// A port that cannot be reset is unhealthy until it can. One that is merely still open is not.
     pub(super) async fn reset(&self, card: &Card, port: u32) -> Result<()> {
-        let (host, target, key) = (self.node.host.clone(), card.clone(), (card.pci_address.clone(), port));
+        let (host, target) = (self.node.host.clone(), card.clone());
         let result = tokio::task::spawn_blocking(move || host.reset(&target, port)).await?;
         match &result {
-            Ok(()) => drop(self.node.failed_resets.lock().remove(&key)),
+            Ok(()) => self.node.mishaps.lock().reset(&card.pci_address, port, None),
             Err(error @ Error::Io { .. }) => {
-                self.node.failed_resets.lock().insert(key, Fault::new(Reason::ResetFailed, error.to_string()));
+                self.node.mishaps.lock().reset(&card.pci_address, port, Some(error.to_string()))
             }
             Err(_) => {}
         }
@@ -49,7 +50,9 @@ impl Starter {
     pub async fn tend_idle_ports(&self) {
         loop {
             tokio::time::sleep(TEND_INTERVAL).await;
-            for card in self.node.cards().into_iter().filter(|_| self.between_tenants != BetweenTenants::Driver) {
+            let is_af = self.node.inventory.borrow().as_ref().is_none_or(|inventory| inventory.mode == Mode::Af);
+            let opens_devices = !is_af || self.between_tenants != BetweenTenants::Driver;
+            for card in self.node.cards().into_iter().filter(|_| opens_devices) {
                 let curable = |fault: &Fault| matches!(fault.reason, Reason::ErrorRegister | Reason::ResetFailed);
                 for port in card.ports.iter().filter(|port| port.fault.as_ref().is_some_and(curable)) {
                     self.reset_if_idle(&card, port.number).await;

@@ -20,7 +20,10 @@ const AUDIENCE: &str = "gatefold";
 const GROUP: &str = "gatefold.dev";
 const NODE_CLAIM: &str = "authentication.kubernetes.io/node-name";
 const MAX_TOKEN_BYTES: usize = 16 << 10;
-const MAX_CONCURRENT_REVIEWS: usize = 32;
+/// For tokens that have passed before, and as many again for the rest, so that strangers cannot crowd agents out.
+const MAX_CONCURRENT_REVIEWS: usize = 16;
+/// A bad token keeps its slot for this long, which bounds what strangers can make the API server do.
+const REFUSAL_DELAY: Duration = Duration::from_millis(100);
 const REVIEW_TIMEOUT: Duration = Duration::from_secs(20);
 const CACHE_LIFETIME: Duration = Duration::from_secs(10);
 const MAX_CACHED: usize = 16_384;
@@ -70,14 +73,21 @@ type CacheKey = ([u8; 32], Access);
 pub struct Authoriser {
     client: Client,
     cache: Mutex<HashMap<CacheKey, (Verdict, Instant)>>,
-    slots: Semaphore,
+    known_slots: Semaphore,
+    stranger_slots: Semaphore,
     refusals: Counters<1>,
 }
 
 impl Authoriser {
     pub fn new(client: Client, metrics: &Metrics) -> Self {
         let refusals = metrics.add("controller_refused_calls", "gRPC calls that were not let in, by reason");
-        Self { client, cache: Mutex::default(), slots: Semaphore::new(MAX_CONCURRENT_REVIEWS), refusals }
+        Self {
+            client,
+            cache: Mutex::default(),
+            known_slots: Semaphore::new(MAX_CONCURRENT_REVIEWS),
+            stranger_slots: Semaphore::new(MAX_CONCURRENT_REVIEWS),
+            refusals,
+        }
     }
 
     pub async fn check(&self, metadata: &MetadataMap, access: Access) -> Result<Caller, Status> {
@@ -108,12 +118,18 @@ impl Authoriser {
 
     async fn verdict(&self, token: &str, access: &Access) -> Verdict {
         let key = (Sha256::digest(token).into(), access.clone());
-        if let Some((verdict, _)) = self.cache.lock().get(&key).filter(|(_, expiry)| *expiry > Instant::now()) {
-            return verdict.clone();
-        }
+        let slots = match self.cache.lock().get(&key) {
+            Some((verdict, expiry)) if *expiry > Instant::now() => return verdict.clone(),
+            Some((Ok(_), _)) => &self.known_slots,
+            _ => &self.stranger_slots,
+        };
         let review = async {
-            let _slot = self.slots.acquire().await;
-            self.review(token, access).await
+            let _slot = slots.acquire().await;
+            let review = self.review(token, access).await;
+            if matches!(review, Ok(Err(_))) {
+                sleep(REFUSAL_DELAY).await;
+            }
+            review
         };
         let verdict = match timeout(REVIEW_TIMEOUT, review).await {
             Ok(Ok(verdict)) => verdict,
@@ -122,7 +138,10 @@ impl Authoriser {
         };
         let (mut cache, now) = (self.cache.lock(), Instant::now());
         if cache.len() >= MAX_CACHED {
-            cache.clear();
+            cache.retain(|_, (verdict, expiry)| verdict.is_ok() && *expiry + RECHECK_INTERVAL > now);
+            if cache.len() >= MAX_CACHED * 3 / 4 {
+                cache.clear();
+            }
         }
         cache.insert(key, (verdict.clone(), now + CACHE_LIFETIME));
         verdict

@@ -1,14 +1,13 @@
 //! What an agent needs to know about the pods on its node. Pods are read afresh, and are never cached.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 use gatefold_model::{
     admission::{self, Holding},
     ledger::{Claim, Holder},
     pod::{self, Place},
     quantity,
-    resource::GuardedDomains,
-    table::Table,
+    table::{Change, Table},
 };
 use kube::{
     Api, ResourceExt,
@@ -17,7 +16,7 @@ use kube::{
 use tonic::Status;
 
 use super::{Backend, api_failure, object_name};
-use crate::state::mappings::read_afresh;
+use crate::state::{afresh, tables::Tables};
 
 /// Pods stay untyped, so that one with fields from a later Kubernetes is still read.
 fn pods(backend: &Backend, namespace: Option<&str>) -> Api<DynamicObject> {
@@ -45,14 +44,33 @@ pub async fn holding(backend: &Backend, node: &str, holder: &Holder) -> Result<H
     let found = spec.containers().find(|(_, container)| *container.name == *holder.container);
     let (place, container) = found.ok_or_else(|| Status::not_found(format!("there is no container {holder}")))?;
 
-    let decide =
-        |table: &Table| admission::holding(place, container, table.namespace(namespace), &GuardedDomains::default());
+    let decide = |table: &Table| admission::holding(place, container, table.namespace(namespace));
     let verdict = decide(&backend.fit()?.mappings.read().all);
     if let Ok(holding) = verdict {
         return Ok(holding);
     }
-    let current = read_afresh(&backend.client, namespace).await.map_err(api_failure)?;
-    decide(&current).map_err(|refusal| Status::failed_precondition(refusal.explain(current.namespace(namespace))))
+    let current = afresh::read(&backend.client, namespace).await.map_err(api_failure)?;
+    let superseded = superseded(&current, namespace);
+    let mut table = current.all;
+    decide(&table).or_else(|refusal| {
+        let message = refusal.explain(table.namespace(namespace));
+        superseded.into_iter().for_each(|change| table.apply(change));
+        decide(&table).map_err(|_| Status::failed_precondition(message))
+    })
+}
+
+/// The files that pods were pinned to before a tag moved. Admission no longer grants them, and a node still does.
+fn superseded(tables: &Tables, namespace: &str) -> Vec<Change> {
+    let targets = tables
+        .bitstreams_for(namespace)
+        .flat_map(|bitstream| bitstream.versions().flat_map(|version| version.target(&bitstream.spec)));
+    // No mapping can have such a name.
+    let change = |(n, target)| Change::Mapping {
+        namespace: namespace.to_owned(),
+        name: format!("/{n}"),
+        target: Some(Arc::new(target)),
+    };
+    targets.enumerate().map(change).collect()
 }
 
 pub async fn claims(backend: &Backend, node: &str) -> Result<Vec<Claim>, Status> {

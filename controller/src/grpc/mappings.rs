@@ -3,12 +3,12 @@
 use std::collections::HashSet;
 
 use gatefold_model::{
-    resource::{GuardedDomains, Meaning},
-    table::Table,
+    resource::{Meaning, Vocabulary},
+    table::{Change, Lookup, Table},
 };
 use gatefold_proto::v1::{
     ConfirmRequest, ConfirmResponse, ListMappingsRequest, ListMappingsResponse, Mapping, MappingUpdate,
-    WatchMappingsRequest, mappings_server,
+    WatchMappingsRequest, mapping_update::Kind, mappings_server,
 };
 use tonic::{Request, Response, Status};
 
@@ -18,7 +18,7 @@ use super::{
     object_name,
     stream::{Interest, Updates},
 };
-use crate::state::mappings::read_afresh;
+use crate::state::afresh;
 
 const PAGE_SIZE: usize = 1000;
 const MAX_CONFIRMED_RESOURCES: usize = 1024;
@@ -63,44 +63,81 @@ impl mappings_server::Mappings for Services {
             )));
         }
         let _slot = self.0.read_slot().await?;
-        let table = read_afresh(&self.0.client, object_name("namespace", namespace)?).await.map_err(api_failure)?;
-        Ok(Response::new(ConfirmResponse { mappings: bearing_on(&table, resources) }))
+        let tables = afresh::read(&self.0.client, object_name("namespace", namespace)?).await.map_err(api_failure)?;
+        let table = MappingUpdate::new(Kind::SnapshotEnd, bearing_on(&tables.all, namespace, resources));
+        Ok(Response::new(ConfirmResponse { table: Some(table) }))
     }
 }
 
 fn page(table: &Table, namespace: &str, token: &str) -> Result<ListMappingsResponse, Status> {
-    let in_scope = |other: &str| namespace.is_empty() || other == namespace;
-    let (after_namespace, after_name) = match token.split_once('/') {
+    let after = match token.split_once('/') {
         None if token.is_empty() => (namespace, ""),
-        Some(after) if in_scope(after.0) => after,
+        Some(after) if namespace.is_empty() || after.0 == namespace => after,
         _ => return Err(Status::invalid_argument("the page token is not from this listing")),
     };
-    let mut rest = table.after(after_namespace, after_name).take_while(|(namespace, ..)| in_scope(namespace));
-    let mappings: Vec<_> =
-        rest.by_ref().take(PAGE_SIZE).map(|(namespace, name, target)| Mapping::new(namespace, name, target)).collect();
-    let last = rest.next().and(mappings.last());
-    Ok(ListMappingsResponse {
-        next_page_token: last.map(|last| format!("{}/{}", last.namespace, last.name)).unwrap_or_default(),
-        mappings,
-    })
+    let keys: Vec<_> = match namespace {
+        "" => table
+            .namespaces
+            .after(after.0, after.1)
+            .take(PAGE_SIZE + 1)
+            .map(|(namespace, name, _)| (namespace, name))
+            .collect(),
+        _ => table
+            .namespace(namespace)
+            .names_after(after.1, PAGE_SIZE + 1)
+            .into_iter()
+            .map(|name| (namespace, name))
+            .collect(),
+    };
+    let mappings =
+        keys.iter().take(PAGE_SIZE).filter_map(|(namespace, name)| match table.namespace(namespace).lookup(name) {
+            Lookup::Found(target, catalog) => Some(Mapping {
+                catalog: catalog.unwrap_or_default().to_owned(),
+                ..Mapping::new(namespace, name, target)
+            }),
+            Lookup::Ambiguous(..) | Lookup::Unknown => None,
+        });
+    let last = keys.get(PAGE_SIZE).and(keys.get(PAGE_SIZE - 1));
+    let next_page_token = last.map(|(namespace, name)| format!("{namespace}/{name}")).unwrap_or_default();
+    Ok(ListMappingsResponse { mappings: mappings.collect(), next_page_token })
 }
 
-/// The part of a namespace's table that decides about a pod with these resources.
-fn bearing_on(table: &Table, resources: &[String]) -> Vec<Mapping> {
-    let (mut names, mut hardware, mut seen) = (HashSet::new(), HashSet::new(), HashSet::new());
+/// The part of the table that decides about a pod with these resources.
+fn bearing_on(table: &Table, namespace: &str, resources: &[String]) -> Vec<Change> {
+    let (view, vocabulary) =
+        (table.namespace(namespace), Vocabulary { guarded_domains: Vec::new(), legacy_names: true });
+    let (mut names, mut hardware) = (HashSet::new(), HashSet::new());
     for resource in resources {
-        match GuardedDomains::default().meaning(resource) {
-            Some(Meaning::Mapping(name)) => names.insert(name),
-            _ => hardware.insert(&**resource),
-        };
+        if let Some(Meaning::Mapping(name)) = vocabulary.meaning(resource) {
+            names.insert(name);
+            // A container with an alias may also state xclbins for what the alias stands for.
+            match view.lookup(name) {
+                Lookup::Found(target, _) if target.mode().is_none() => drop(hardware.insert(target.resource())),
+                _ => {}
+            }
+        } else {
+            hardware.insert(resource.clone());
+        }
     }
-    table
-        .after("", "")
-        .filter(|(_, name, target)| {
-            names.contains(name) || (hardware.contains(&*target.resource()) && seen.insert(*target))
-        })
-        .map(|(namespace, name, target)| Mapping::new(namespace, name, target))
-        .collect()
+    let (mut changes, mut seen) = (Vec::new(), HashSet::new());
+    for catalog in [None].into_iter().chain(view.catalogs().map(Some)) {
+        let members = catalog.map_or(table.namespaces.members(namespace), |catalog| table.catalogs.members(catalog));
+        for (name, target) in members.filter(|(name, target)| {
+            names.contains(name) || (hardware.contains(&target.resource()) && seen.insert(*target))
+        }) {
+            let (name, target) = (name.to_owned(), Some(target.clone()));
+            changes.push(match catalog {
+                None => Change::Mapping { namespace: namespace.to_owned(), name, target },
+                Some(catalog) => Change::Member { catalog: catalog.to_owned(), name, target },
+            });
+        }
+        changes.extend(catalog.map(|catalog| Change::Binding {
+            namespace: namespace.to_owned(),
+            catalog: catalog.to_owned(),
+            bound: true,
+        }));
+    }
+    changes
 }
 
 #[cfg(test)]
@@ -112,7 +149,7 @@ mod tests {
     fn table(entries: impl IntoIterator<Item = (&'static str, String, &'static str)>) -> Table {
         let mut table = Table::default();
         for (namespace, name, interface) in entries {
-            table.set(namespace, &name, Some(Target::Region(interface.parse().unwrap()).into()));
+            table.namespaces.set(namespace, &name, Some(Target::Region(interface.parse().unwrap()).into()));
         }
         table
     }
@@ -133,7 +170,7 @@ mod tests {
         let entries =
             [("named", "aaaaaaaa"), ("other", "aaaaaaaa"), ("reason", "bbbbbbbb"), ("same-reason", "bbbbbbbb")];
         let table = table(entries.map(|(name, interface)| ("team", name.to_owned(), interface)));
-        let found = bearing_on(&table, &["gatefold.dev/named".into(), "fpga.intel.com/region-bbbbbbbb".into()]);
-        assert_eq!(found.iter().map(|mapping| &mapping.name).collect::<Vec<_>>(), ["named", "reason"]);
+        let found = bearing_on(&table, "team", &["gatefold.dev/named".into(), "fpga.intel.com/region-bbbbbbbb".into()]);
+        assert_eq!(Table::from_iter(found).namespace("team").names_after("", 9), ["named", "reason"]);
     }
 }

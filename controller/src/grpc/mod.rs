@@ -4,6 +4,7 @@ mod auth;
 mod grants;
 mod mappings;
 mod nodes;
+mod sources;
 mod stream;
 
 use std::{sync::Arc, time::Duration};

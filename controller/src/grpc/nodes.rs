@@ -1,12 +1,13 @@
 //! The `Nodes` service.
 
 use gatefold_crds::FpgaNode;
-use gatefold_model::inventory::CardStatus;
+use gatefold_model::{inventory::CardStatus, mapping::Concern};
 use gatefold_proto::{
     Malformed, text,
     v1::{
-        GetGrantRequest, GetGrantResponse, ListClaimsRequest, ListClaimsResponse, ListNodesRequest, ListNodesResponse,
-        Node, NodeReport, NodeSettings, NodeUpdate, node_update::Update, nodes_server,
+        GetGrantRequest, GetGrantResponse, GetSourceRequest, GetSourceResponse, ListClaimsRequest, ListClaimsResponse,
+        ListNodesRequest, ListNodesResponse, Node, NodeReport, NodeSettings, NodeUpdate, node_update::Update,
+        nodes_server,
     },
 };
 use kube::ResourceExt;
@@ -16,12 +17,16 @@ use tonic::{Request, Response, Status, Streaming};
 use super::{
     Backend, Outbox, Services, Stream,
     auth::{Access, Caller},
-    grants,
+    grants, sources,
     stream::{Interest, Updates},
 };
-use crate::{inventory::Report, state::fleet::View};
+use crate::{
+    inventory::Report,
+    state::{State, fleet::View},
+};
 
 const PAGE_SIZE: usize = 100;
+const MAX_PREFETCHED: usize = 256;
 const FIRST_REPORT_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(10);
 
 impl Services {
@@ -52,10 +57,14 @@ impl nodes_server::Nodes for Services {
         let (metadata, _, GetGrantRequest { node, holder }) = request.into_parts();
         self.agent(&metadata).await?.speaks_for(&node)?;
         let holding = grants::holding(&self.0, &node, &holder.unwrap_or_default().into()).await?;
-        Ok(Response::new(GetGrantResponse {
-            mode: text(holding.mode),
-            grants: holding.grants.into_iter().map(Into::into).collect(),
-        }))
+        Ok(Response::new(holding.into()))
+    }
+
+    async fn get_source(&self, request: Request<GetSourceRequest>) -> Result<Response<GetSourceResponse>, Status> {
+        let (metadata, _, GetSourceRequest { node, digest, holder }) = request.into_parts();
+        self.agent(&metadata).await?.speaks_for(&node)?;
+        let digest = digest.parse().map_err(|error| Status::invalid_argument(format!("{error}")))?;
+        sources::find(&self.0, &node, digest, holder.map(Into::into)).await.map(Response::new)
     }
 
     async fn list_claims(&self, request: Request<ListClaimsRequest>) -> Result<Response<ListClaimsResponse>, Status> {
@@ -80,14 +89,16 @@ fn encode(inventory: &FpgaNode) -> Node {
         name: inventory.name_any(),
         mode: text(status.mode),
         cards: status.cards.into_iter().map(Into::into).collect(),
+        prefetched: status.prefetched.iter().map(ToString::to_string).collect(),
     }
 }
 
 fn decode(report: NodeReport) -> Result<(String, Report), Status> {
-    let Node { name, mode, cards } = report.node.unwrap_or_default();
+    let Node { name, mode, cards, prefetched } = report.node.unwrap_or_default();
     let decoded = || -> Result<Report, Malformed> {
         let cards = cards.into_iter().map(CardStatus::try_from).collect::<Result<_, _>>()?;
-        Ok(Report { sequence: report.sequence, mode: mode.parse()?, cards })
+        let prefetched = prefetched.iter().map(|digest| digest.parse()).collect::<Result<_, _>>()?;
+        Ok(Report { sequence: report.sequence, mode: mode.parse()?, cards, prefetched })
     };
     Ok((name, decoded().map_err(|error| Status::invalid_argument(format!("the report is malformed: {error}")))?))
 }
@@ -125,8 +136,8 @@ async fn inform(
     mut views: watch::Receiver<View>,
     outbox: Outbox<NodeUpdate>,
 ) -> Option<()> {
-    let interest_of =
-        |report: &Report| Interest::Interfaces(report.cards.iter().filter_map(|card| card.interface_id).collect());
+    let (mut modes, mut prefetch) =
+        (backend.state.pools.modes.subscribe(), backend.state.mappings.prefetch.subscribe());
     backend.state.catch_up().await;
     let mut interest = interest_of(&reports.borrow_and_update());
     let mut updates = Updates::new(&backend.state.mappings, interest.clone());
@@ -134,10 +145,18 @@ async fn inform(
     views.mark_changed();
     loop {
         let room = outbox.reserve().await.ok()?;
+        let settings_changed = async {
+            tokio::select! {
+                changed = views.changed() => changed,
+                changed = modes.changed() => changed,
+                changed = prefetch.changed() => changed,
+            }
+        };
         let update = tokio::select! {
             biased;
-            Ok(()) = views.changed() => {
-                let current = settings(&views.borrow_and_update());
+            Ok(()) = settings_changed => {
+                let view = views.borrow_and_update().clone();
+                let current = settings(&view, &backend.state);
                 let Some(settings) = current.filter(|settings| sent.as_ref() != Some(settings)) else { continue };
                 Update::Settings(sent.insert(settings).clone())
             }
@@ -155,10 +174,31 @@ async fn inform(
     }
 }
 
-/// `None` while there is no Node, so that an agent keeps its mode while its Node is being made anew.
-fn settings(view: &View) -> Option<NodeSettings> {
+fn interest_of(report: &Report) -> Interest {
+    let interfaces = report.cards.iter().filter_map(|card| card.interface_id).map(Concern::Interface);
+    let devices = report.cards.iter().flat_map(|card| &card.devices).filter(|device| device.mode.is_none());
+    Interest::Only(interfaces.chain(devices.map(|device| Concern::Resource(device.resource.as_str().into()))).collect())
+}
+
+/// `None` while there is no Node, so that an agent keeps its settings while its Node is being made anew.
+fn settings(view: &View, state: &State) -> Option<NodeSettings> {
+    let node = view.node.as_ref()?;
+    let pool = node.pool().unwrap_or_default();
+    let files = state.mappings.prefetch.borrow();
+    let files = files.get(pool).into_iter().flatten().filter(|_| view.inventory.is_some());
     Some(NodeSettings {
-        mode: text(view.node.as_ref()?.mode_override().unwrap_or_default()),
+        // As it was written. An agent that is sent a mistake keeps its mode, where no value would mean its flag.
+        mode: node
+            .mode_annotation
+            .as_deref()
+            .map_or_else(|| text(state.pools.modes.borrow().get(pool)), gatefold_model::excerpt),
         stored_sequence: view.status().map_or(0, |status| status.report_sequence),
+        cordons: view
+            .inventory
+            .iter()
+            .flat_map(|inventory| &inventory.spec.cordons)
+            .map(|cordon| cordon.pci_address.clone())
+            .collect(),
+        prefetch: files.take(MAX_PREFETCHED).map(ToString::to_string).collect(),
     })
 }

@@ -7,38 +7,83 @@ use std::{
     sync::Arc,
 };
 
-use gatefold_model::{id::InterfaceId, table::Table};
-use gatefold_proto::v1::{Mapping, MappingKey, MappingUpdate, mapping_update::Kind};
+use gatefold_model::{mapping::Concern, scope::Scopes, table::Change};
+use gatefold_proto::v1::{MappingUpdate, mapping_update::Kind};
 use tokio::sync::broadcast::{
     Receiver,
     error::{RecvError, TryRecvError},
 };
 
-use crate::state::mappings::{Mappings, News};
+use crate::state::{
+    mappings::Mappings,
+    tables::{Key, News, Tables},
+};
 
-/// About 100 KB, and at most 200 KB.
+/// About 100 KB, and at most 400 KB.
 const MAX_PER_MESSAGE: usize = 500;
 
 #[derive(Clone, PartialEq)]
 pub enum Interest {
     Everything,
-    Interfaces(BTreeSet<InterfaceId>),
+    /// Without catalogs and bindings. A catalog's members are also the mappings of its source.
+    Only(BTreeSet<Concern>),
 }
 
 impl Interest {
-    fn covers(&self, interface: InterfaceId) -> bool {
+    fn covers(&self, concern: &Concern) -> bool {
         match self {
             Self::Everything => true,
-            Self::Interfaces(interfaces) => interfaces.contains(&interface),
+            Self::Only(concerns) => concerns.contains(concern),
+        }
+    }
+
+    fn cares_for(&self, news: &News) -> bool {
+        match news {
+            News::Mapping(_, concerns) => concerns.iter().flatten().any(|concern| self.covers(concern)),
+            News::Member { .. } | News::Binding(_) => *self == Self::Everything,
+        }
+    }
+}
+
+enum Section {
+    Namespaces,
+    Catalogs,
+    Bindings,
+    Concerning(Concern),
+}
+
+impl Section {
+    /// The entries after `(first, second)`.
+    fn page(&self, tables: &Tables, (first, second): (&str, &str)) -> Vec<Change> {
+        let mappings = |scopes: &Scopes| {
+            let page = scopes.after(first, second).take(MAX_PER_MESSAGE);
+            page.map(|(scope, name, target)| match (self, scope.to_owned(), name.to_owned(), Some(target.clone())) {
+                (Self::Catalogs, catalog, name, target) => Change::Member { catalog, name, target },
+                (_, namespace, name, target) => Change::Mapping { namespace, name, target },
+            })
+            .collect()
+        };
+        match self {
+            Self::Namespaces => mappings(&tables.all.namespaces),
+            Self::Catalogs => mappings(&tables.all.catalogs),
+            Self::Concerning(concern) => tables.by_concern.get(concern).map(mappings).unwrap_or_default(),
+            Self::Bindings => (tables.all.bindings_after(first, second).take(MAX_PER_MESSAGE))
+                .map(|(namespace, catalog)| Change::Binding {
+                    namespace: namespace.to_owned(),
+                    catalog: catalog.to_owned(),
+                    bound: true,
+                })
+                .collect(),
         }
     }
 }
 
 /// How far a snapshot has come.
 struct Cursor {
-    /// The tables still to be sent, the current one last. `None` is the whole table.
-    tables: Vec<Option<InterfaceId>>,
-    after: MappingKey,
+    /// Those still to be sent, the current one last.
+    sections: Vec<Section>,
+    after: (String, String),
+    is_first: bool,
 }
 
 pub struct Updates<'a> {
@@ -50,16 +95,12 @@ pub struct Updates<'a> {
 
 impl<'a> Updates<'a> {
     pub fn new(mappings: &'a Mappings, interest: Interest) -> Self {
-        let tables = match &interest {
-            Interest::Everything => vec![None],
-            Interest::Interfaces(interfaces) => interfaces.iter().copied().map(Some).collect(),
+        let sections = match &interest {
+            Interest::Everything => vec![Section::Bindings, Section::Catalogs, Section::Namespaces],
+            Interest::Only(concerns) => concerns.iter().cloned().map(Section::Concerning).collect(),
         };
-        Self {
-            mappings,
-            interest,
-            news: mappings.subscribe(),
-            snapshot: Some(Cursor { tables, after: MappingKey::default() }),
-        }
+        let snapshot = Some(Cursor { sections, after: Default::default(), is_first: true });
+        Self { mappings, interest, news: mappings.subscribe(), snapshot }
     }
 
     /// Safe to cancel.
@@ -82,31 +123,31 @@ impl<'a> Updates<'a> {
     }
 
     fn snapshot_part(&mut self, mut cursor: Cursor) -> MappingUpdate {
-        let (tables, empty) = (self.mappings.read(), Table::default());
-        let table = match cursor.tables.last() {
-            Some(None) => &tables.all,
-            Some(Some(interface)) => tables.by_interface.get(interface).unwrap_or(&empty),
-            None => &empty,
-        };
-        let page = table.after(&cursor.after.namespace, &cursor.after.name).take(MAX_PER_MESSAGE);
-        let mappings: Vec<_> = page.map(|(namespace, name, target)| Mapping::new(namespace, name, target)).collect();
-        cursor.after = match mappings.get(MAX_PER_MESSAGE - 1) {
-            Some(last) => MappingKey { namespace: last.namespace.clone(), name: last.name.clone() },
-            None => {
-                cursor.tables.pop();
-                MappingKey::default()
-            }
-        };
-        let kind = if cursor.tables.is_empty() { Kind::SnapshotEnd } else { Kind::SnapshotPart };
+        let after = std::mem::take(&mut cursor.after);
+        let page = cursor
+            .sections
+            .last()
+            .map(|section| section.page(&self.mappings.read(), (&after.0, &after.1)))
+            .unwrap_or_default();
+        match page.get(MAX_PER_MESSAGE - 1).cloned() {
+            Some(
+                Change::Mapping { namespace: first, name: second, .. }
+                | Change::Member { catalog: first, name: second, .. }
+                | Change::Binding { namespace: first, catalog: second, .. },
+            ) => cursor.after = (first, second),
+            None => drop(cursor.sections.pop()),
+        }
+        let kind = if cursor.sections.is_empty() { Kind::SnapshotEnd } else { Kind::SnapshotPart };
+        let begins_snapshot = std::mem::take(&mut cursor.is_first);
         self.snapshot = Some(cursor).filter(|_| kind == Kind::SnapshotPart);
-        MappingUpdate { kind: kind.into(), mappings, removed: Vec::new() }
+        MappingUpdate { begins_snapshot, ..MappingUpdate::new(kind, page) }
     }
 
     /// The waiting news that concerns this subscriber. `None` if some was missed.
     fn batch(&mut self, first: Arc<News>) -> Option<Vec<Arc<News>>> {
         let (mut batch, mut news) = (Vec::new(), first);
         loop {
-            if news.interfaces.iter().flatten().any(|interface| self.interest.covers(*interface)) {
+            if self.interest.cares_for(&news) {
                 batch.push(news);
             }
             if batch.len() == MAX_PER_MESSAGE {
@@ -121,30 +162,40 @@ impl<'a> Updates<'a> {
     }
 
     fn changes(&self, batch: &[Arc<News>]) -> MappingUpdate {
-        let (tables, mut seen) = (self.mappings.read(), HashSet::new());
-        let mut update = MappingUpdate { kind: Kind::Changes.into(), ..MappingUpdate::default() };
-        for key in batch.iter().map(|news| &news.key).filter(|key| seen.insert(*key)) {
-            match tables.all.namespace(&key.namespace).get(&key.name) {
-                Some(target) if self.interest.covers(target.interface()) => {
-                    update.mappings.push(Mapping::new(&key.namespace, &key.name, target));
-                }
-                _ => update.removed.push(MappingKey { namespace: key.namespace.clone(), name: key.name.clone() }),
+        let (table, mut seen) = (&self.mappings.read().all, HashSet::new());
+        let changes = batch.iter().filter(|news| seen.insert(*news)).map(|news| match &**news {
+            News::Mapping(Key { namespace, name }, _) => {
+                let target =
+                    table.namespaces.target(namespace, name).filter(|target| self.interest.covers(&target.concern()));
+                Change::Mapping { namespace: namespace.clone(), name: name.clone(), target: target.cloned() }
             }
-        }
-        update
+            News::Member { catalog, name } => Change::Member {
+                catalog: catalog.clone(),
+                name: name.clone(),
+                target: table.catalogs.target(catalog, name).cloned(),
+            },
+            News::Binding(Key { namespace, name }) => {
+                let bound = table.namespace(namespace).catalogs().any(|catalog| catalog == name);
+                Change::Binding { namespace: namespace.clone(), catalog: name.clone(), bound }
+            }
+        });
+        MappingUpdate::new(Kind::Changes, changes)
     }
 }
 
 #[cfg(test)]
 mod tests {
     use futures::FutureExt;
-    use gatefold_model::declaration::Kind::FpgaRegion;
+    use gatefold_model::{declaration::Kind::FpgaRegion, table::Table};
     use gatefold_proto::Mirror;
     use prost::Message;
     use tokio::task::coop::unconstrained;
 
     use super::*;
-    use crate::{feed::Event, state::mappings::tests::region};
+    use crate::{
+        feed::Event,
+        state::tables::tests::{binding_of, catalog_of, region},
+    };
 
     const A: &str = "aaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaa";
     const B: &str = "bbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbb";
@@ -153,10 +204,10 @@ mod tests {
         (0..count).for_each(|n| mappings.update(FpgaRegion, Event::Changed(region(&format!("{n:063}"), interface))));
     }
 
-    /// Applies all that is waiting, and returns the size of each message.
-    fn drain(updates: &mut Updates, mirror: &Mirror, partial: &mut Table) -> Vec<usize> {
+    /// Applies all that is waiting, and returns it.
+    fn drain(updates: &mut Updates, mirror: &Mirror, partial: &mut Table) -> Vec<MappingUpdate> {
         let waiting = std::iter::from_fn(|| unconstrained(updates.next()).now_or_never());
-        waiting.map(|update| (update.encoded_len(), mirror.apply(update, partial)).0).collect()
+        waiting.inspect(|update| drop(mirror.apply(update.clone(), partial))).collect()
     }
 
     #[test]
@@ -167,7 +218,7 @@ mod tests {
         mirror.apply(updates.next().now_or_never().unwrap(), &mut partial);
         fill(&mappings, 3, B);
         mappings.update(FpgaRegion, Event::Deleted(region(&format!("{:063}", 7), A)));
-        let sizes = drain(&mut updates, &mirror, &mut partial);
+        let sizes: Vec<_> = drain(&mut updates, &mirror, &mut partial).iter().map(Message::encoded_len).collect();
         assert!(sizes.iter().sum::<usize>() > 20 << 20 && sizes.iter().all(|size| *size < 200_000));
         assert!(mirror.read().as_ref() == Some(&mappings.read().all));
     }
@@ -175,7 +226,7 @@ mod tests {
     #[test]
     fn an_agent_hears_only_of_its_interfaces_and_catches_up_after_falling_behind() {
         let (mappings, mirror, mut partial) = (Mappings::new(Arc::default()), Mirror::default(), Table::default());
-        let mut updates = Updates::new(&mappings, Interest::Interfaces([A.parse().unwrap()].into()));
+        let mut updates = Updates::new(&mappings, Interest::Only([Concern::Interface(A.parse().unwrap())].into()));
         let mut messages_and_size =
             || (drain(&mut updates, &mirror, &mut partial).len(), mirror.read().as_ref().unwrap().len());
         assert_eq!(messages_and_size(), (1, 0));
@@ -185,5 +236,23 @@ mod tests {
         assert_eq!(messages_and_size().1, 20_000);
         fill(&mappings, 10, B);
         assert_eq!(messages_and_size(), (1, 19_990));
+    }
+
+    #[test]
+    fn a_catalog_travels_once_however_many_namespaces_bind_it() {
+        let (mappings, mirror, mut partial) = (Mappings::new(Arc::default()), Mirror::default(), Table::default());
+        fill(&mappings, 3, A);
+        mappings.update_catalogs(Event::Changed(catalog_of("team", "all", serde_json::json!({}))));
+        mappings.update_bindings(Event::Listed((0..1200).map(|n| binding_of(&n.to_string(), "all")).collect()));
+        let mut updates = Updates::new(&mappings, Interest::Everything);
+        let mut members_sent = || {
+            let sent = drain(&mut updates, &mirror, &mut partial);
+            assert!(mirror.read().as_ref() == Some(&mappings.read().all));
+            sent.iter().flat_map(|update| &update.mappings).filter(|mapping| mapping.catalog == "all").count()
+        };
+        assert_eq!(members_sent(), 3);
+        fill(&mappings, 1, B);
+        mappings.update_bindings(Event::Deleted(binding_of("7", "all")));
+        assert_eq!(members_sent(), 1);
     }
 }

@@ -1,17 +1,21 @@
 //! The leader's work: making statuses and labels say what is so. Nothing is written that is already right.
 
-mod mapping_status;
+mod bitstream;
+mod catalog;
+mod mapping;
 mod node;
+mod pool;
 mod queue;
 
 use std::{sync::Arc, time::Duration};
 
 use anyhow::Result;
 use futures::future::join_all;
-use gatefold_model::{declaration::Kind, mode::Mode};
+use gatefold_crds::{AcceleratorFunction, FpgaAlias, FpgaRegion};
+use gatefold_model::declaration::Kind;
 use gatefold_service::{client::describe, daemon::Daemon, metrics::Counters, probes::Heartbeat};
 use kube::{
-    Api, Client,
+    Api, Client, Resource,
     api::{ApiResource, DynamicObject, Patch, PatchParams},
 };
 use serde::Serialize;
@@ -19,24 +23,36 @@ use serde_json::{Value, json};
 use tracing::warn;
 
 pub use self::queue::Queue;
-use crate::state::{State, mappings::Key};
+use crate::state::{
+    State,
+    tables::{Key, Revision},
+};
 
 const WORKERS: usize = 8;
 /// Several times the longest that a job's calls can take, so an unreachable API server is not mistaken for a hang.
 const STUCK_AFTER: Duration = Duration::from_secs(180);
+/// One card can be counted by thousands of mappings. Their statuses follow at this pace, behind all other work.
+const RECOUNT_INTERVAL: Duration = Duration::from_millis(20);
+/// Between passes of the jobs that look at every node.
+const SURVEY_INTERVAL: Duration = Duration::from_millis(500);
 pub const FIELD_MANAGER: &str = "gatefold-controller";
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Job {
-    MappingStatus(Kind, Key),
-    /// The number of devices of this resource and mode has changed.
-    DevicesChanged(String, Option<Mode>),
+    Mapping(Kind, Key),
+    Catalog(String),
+    Binding(Key),
     Node(String),
+    AllNodes,
+    Pools,
+    /// The `Bitstream`s that count nodes.
+    Prefetches,
 }
 
 pub struct Reconciler {
     client: Client,
     state: Arc<State>,
+    pulls: bitstream::Pulls,
     heartbeats: Vec<Heartbeat>,
     outcomes: Counters<1>,
 }
@@ -50,7 +66,13 @@ impl Reconciler {
         let heartbeats =
             (0..WORKERS).map(|worker| daemon.probes.heartbeat(format!("reconciler {worker}"), STUCK_AFTER));
         let outcomes = daemon.metrics.add("controller_reconciles", "Reconciliations, by outcome");
-        Self { client, state, heartbeats: heartbeats.collect(), outcomes }
+        Self {
+            pulls: bitstream::Pulls::new(&client, &state, &daemon.metrics),
+            client,
+            state,
+            heartbeats: heartbeats.collect(),
+            outcomes,
+        }
     }
 
     /// Reconciles until it is dropped.
@@ -58,10 +80,22 @@ impl Reconciler {
         // Or else statuses could be written from half a picture.
         self.state.catch_up().await;
         let queue = &self.state.queue;
-        let _open = queue.open();
+        let _term = (queue.open(), self.pulls.term());
         queue.extend(self.state.mappings.read().all_jobs());
-        queue.extend(self.state.fleet.names().into_iter().map(Job::Node));
-        join_all(self.heartbeats.iter().map(|heartbeat| self.work(heartbeat))).await;
+        queue.extend([Job::AllNodes, Job::Pools]);
+        tokio::join!(join_all(self.heartbeats.iter().map(|heartbeat| self.work(heartbeat))), self.follow_counts());
+    }
+
+    async fn follow_counts(&self) {
+        loop {
+            for (resource, mode) in self.state.fleet.recounted().await {
+                let keys = self.state.mappings.read().served_by(&resource, mode);
+                for key in keys {
+                    self.state.queue.extend(self.state.mappings.read().jobs_for(&key));
+                    tokio::time::sleep(RECOUNT_INTERVAL).await;
+                }
+            }
+        }
     }
 
     async fn work(&self, heartbeat: &Heartbeat) {
@@ -79,12 +113,30 @@ impl Reconciler {
     }
 
     async fn reconcile(&self, job: &Job) -> Result<()> {
+        let (client, state) = (&self.client, &*self.state);
         match job {
-            Job::MappingStatus(kind, key) => mapping_status::reconcile(&self.client, &self.state, *kind, key).await,
-            Job::Node(name) => node::reconcile(&self.client, &self.state, name).await,
-            Job::DevicesChanged(resource, mode) => {
-                let tables = self.state.mappings.read();
-                self.state.queue.extend(tables.served_by(resource, *mode).iter().flat_map(|key| tables.jobs_for(key)));
+            Job::Mapping(kind @ Kind::AcceleratorFunction, key) => {
+                mapping::reconcile::<AcceleratorFunction>(client, state, *kind, key).await
+            }
+            Job::Mapping(kind @ Kind::FpgaRegion, key) => {
+                mapping::reconcile::<FpgaRegion>(client, state, *kind, key).await
+            }
+            Job::Mapping(kind @ Kind::FpgaAlias, key) => {
+                mapping::reconcile::<FpgaAlias>(client, state, *kind, key).await
+            }
+            Job::Mapping(Kind::Bitstream, key) => bitstream::reconcile(client, state, &self.pulls, key).await,
+            Job::Catalog(name) => catalog::reconcile(client, state, name).await,
+            Job::Binding(key) => catalog::reconcile_binding(client, state, key).await,
+            Job::Node(name) => node::reconcile(client, state, name).await,
+            Job::AllNodes => {
+                state.queue.extend(state.fleet.names().into_iter().map(Job::Node));
+                Ok(())
+            }
+            // A job is not run twice at once, so waiting here gathers a burst of changes into one further pass.
+            Job::Pools => tokio::join!(pool::reconcile(client, state), tokio::time::sleep(SURVEY_INTERVAL)).0,
+            Job::Prefetches => {
+                state.queue.extend(bitstream::prefetching(&state.mappings.read()));
+                tokio::time::sleep(SURVEY_INTERVAL).await;
                 Ok(())
             }
         }
@@ -94,9 +146,16 @@ impl Reconciler {
 /// The object whose status is to be written, as it was last seen.
 struct Subject<'a> {
     resource: ApiResource,
-    namespace: Option<&'a str>,
+    /// Empty for a kind without namespaces.
+    namespace: &'a str,
     name: &'a str,
-    resource_version: Option<&'a str>,
+    revision: &'a Revision,
+}
+
+impl<'a> Subject<'a> {
+    fn of<K: Resource<DynamicType = ()>>(namespace: &'a str, name: &'a str, revision: &'a Revision) -> Self {
+        Self { resource: ApiResource::erase::<K>(&()), namespace, name, revision }
+    }
 }
 
 /// Replaces a status, unless it is right already. The write is conditional, so a deposed leader's is refused.
@@ -109,10 +168,11 @@ async fn write_status<S: Serialize + PartialEq>(client: &Client, subject: Subjec
         status[field] = status.get(field).cloned().unwrap_or(Value::Null);
     }
     let api: Api<DynamicObject> = match subject.namespace {
-        Some(namespace) => Api::namespaced_with(client.clone(), namespace, &subject.resource),
-        None => Api::all_with(client.clone(), &subject.resource),
+        "" => Api::all_with(client.clone(), &subject.resource),
+        namespace => Api::namespaced_with(client.clone(), namespace, &subject.resource),
     };
-    let patch = Patch::Merge(json!({"metadata": {"resourceVersion": subject.resource_version}, "status": status}));
+    let patch =
+        Patch::Merge(json!({"metadata": {"resourceVersion": subject.revision.resource_version}, "status": status}));
     unless_overtaken(api.patch_status(subject.name, &patch_params(), &patch).await)
 }
 

@@ -1,21 +1,96 @@
-//! The label that tells the scheduler a node's mode.
+//! A node's labels: its mode, for the scheduler, and its pool.
 
 use anyhow::Result;
+use gatefold_crds::POOL_LABEL;
 use gatefold_model::mode::MODE_LABEL;
 use k8s_openapi::api::core::v1::Node;
 use kube::{Api, Client, api::Patch};
 use serde_json::json;
 
 use super::{patch_params, unless_overtaken};
-use crate::state::State;
+use crate::state::{
+    State,
+    nodes::{MEMBERSHIP_ANNOTATION, NodeFacts},
+    pools::ByName,
+};
+
+/// Ends the membership annotation of a node that came with its label, and that the pool does not ask for.
+const PRESET: &str = ":preset";
 
 pub async fn reconcile(client: &Client, state: &State, name: &str) -> Result<()> {
     let view = state.fleet.view(name);
-    // Until its agent has reported, a node keeps any label that an autoscaler's template gave it.
-    let (Some(node), Some(mode)) = (&view.node, view.status().and_then(|status| status.mode)) else { return Ok(()) };
-    if node.mode_label.as_deref() == Some(mode.as_str()) {
+    let Some(node) = &view.node else { return Ok(()) };
+    let mut metadata = json!({});
+    // Until its agent has reported, a node keeps any mode that an autoscaler's template gave it.
+    if let Some(mode) =
+        view.status().and_then(|status| status.mode).filter(|mode| node.mode_label() != Some(mode.as_str()))
+    {
+        metadata["labels"][MODE_LABEL] = mode.as_str().into();
+    }
+    let (pool, membership) = membership(name, node, &state.pools.all());
+    if (pool.as_deref(), &membership) != (node.pool(), &node.membership) {
+        metadata["labels"][POOL_LABEL] = pool.into();
+        metadata["annotations"][MEMBERSHIP_ANNOTATION] = membership.into();
+    }
+    if metadata == json!({}) {
         return Ok(());
     }
-    let patch = Patch::Merge(json!({"metadata": {"labels": {MODE_LABEL: mode}}}));
+    let patch = Patch::Merge(json!({"metadata": metadata}));
     unless_overtaken(Api::<Node>::all(client.clone()).patch_metadata(name, &patch_params(), &patch).await)
+}
+
+/// The pool label and the membership annotation that a node should have.
+///
+/// The label is the first claim. One that someone else set, such as an autoscaler's template, makes the node a member
+/// even if the pool does not ask for it, and waits for a pool that does not exist yet.
+fn membership(name: &str, node: &NodeFacts, pools: &ByName) -> (Option<String>, Option<String>) {
+    let member_of = |pool: &str, suffix: &str| (Some(pool.to_owned()), Some([pool, suffix].concat()));
+    if let Some(label) = node.pool() {
+        let claim = node.membership.as_deref().and_then(|membership| membership.strip_prefix(label));
+        match (pools.get(label), claim) {
+            (Some(pool), _) if pool.spec.is_none() => return (Some(label.to_owned()), node.membership.clone()),
+            (Some(pool), _) if pool.wants(name, node) => return member_of(label, ""),
+            // The pool has let go of the node, or is gone.
+            (_, Some("")) | (None, Some(PRESET)) => {}
+            (Some(_), _) => return member_of(label, PRESET),
+            (None, _) => return (Some(label.to_owned()), None),
+        }
+    }
+    let oldest = pools.values().filter(|pool| pool.wants(name, node)).min_by_key(|pool| pool.created);
+    oldest.map_or((None, None), |pool| member_of(&pool.name, ""))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::state::pools::Pool;
+
+    /// Pools from oldest to youngest, each with whether it names the node.
+    fn decided(label: Option<&str>, annotation: Option<&str>, pools: &[(&str, bool)]) -> [String; 2] {
+        let pool = |(age, (name, wants)): (usize, &(&str, bool))| {
+            let metadata = json!({"name": name, "creationTimestamp": format!("2026-01-0{}T00:00:00Z", age + 1)});
+            let object = json!({"metadata": metadata, "spec": {"nodes": [if *wants { "n" } else { "other" }]}});
+            (name.to_string(), Pool::of(serde_json::from_value(object).unwrap()))
+        };
+        let labels = label.map(|label| (POOL_LABEL.to_owned(), label.to_owned())).into_iter().collect();
+        let node = NodeFacts { labels, membership: annotation.map(Into::into), ..NodeFacts::default() };
+        <[_; 2]>::from(membership("n", &node, &pools.iter().enumerate().map(pool).collect()))
+            .map(Option::unwrap_or_default)
+    }
+
+    #[test]
+    fn the_first_claim_holds_until_its_pool_lets_go() {
+        assert_eq!(decided(None, None, &[("z", true), ("a", true)]), ["z", "z"]);
+        assert_eq!(decided(Some("a"), Some("a"), &[("z", true), ("a", true)]), ["a", "a"]);
+        assert_eq!(decided(Some("a"), Some("a"), &[("z", true), ("a", false)]), ["z", "z"]);
+        assert_eq!(decided(Some("a"), Some("a"), &[]), ["", ""]);
+    }
+
+    #[test]
+    fn a_preset_label_waits_for_its_pool_and_goes_with_it() {
+        assert_eq!(decided(Some("a"), None, &[("z", true)]), ["a", ""]);
+        assert_eq!(decided(Some("a"), None, &[("z", true), ("a", false)]), ["a", "a:preset"]);
+        assert_eq!(decided(Some("a"), Some("a:preset"), &[("a", false)]), ["a", "a:preset"]);
+        assert_eq!(decided(Some("a"), Some("a:preset"), &[]), ["", ""]);
+    }
 }

@@ -7,41 +7,18 @@ use std::{
 };
 
 use gatefold_crds::{FpgaNode, FpgaNodeStatus};
-use gatefold_model::mode::{MODE_ANNOTATION, MODE_LABEL, Mode, UnknownMode};
-use k8s_openapi::api::core::v1::Node;
-use kube::{ResourceExt, api::PartialObjectMeta, core::DeserializeGuard};
+use gatefold_model::{inventory::DeviceStatus, mode::Mode};
+use kube::{ResourceExt, core::DeserializeGuard};
 use parking_lot::Mutex;
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 
+use super::nodes::NodeFacts;
 use crate::{
     feed::Event,
     reconcile::{Job, Queue},
 };
 
-/// What matters here about a Node.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct NodeFacts {
-    pub uid: String,
-    pub mode_annotation: Option<String>,
-    pub mode_label: Option<String>,
-}
-
-impl NodeFacts {
-    pub fn mode_override(&self) -> Result<Option<Mode>, UnknownMode> {
-        self.mode_annotation.as_deref().filter(|mode| !mode.is_empty()).map(str::parse).transpose()
-    }
-}
-
-pub fn node(node: PartialObjectMeta<Node>) -> (String, NodeFacts) {
-    let facts = NodeFacts {
-        uid: node.uid().unwrap_or_default(),
-        mode_annotation: node.annotations().get(MODE_ANNOTATION).cloned(),
-        mode_label: node.labels().get(MODE_LABEL).cloned(),
-    };
-    (node.name_any(), facts)
-}
-
-/// An `FpgaNode` that cannot be decoded counts as empty, so that its agent's next report repairs it.
+/// An `FpgaNode` that cannot be decoded counts as having no status, so that its agent's next report repairs it.
 pub fn inventory(object: DeserializeGuard<FpgaNode>) -> (String, Arc<FpgaNode>) {
     let mut inventory = object.0.unwrap_or_else(|invalid| FpgaNode {
         metadata: invalid.metadata,
@@ -55,7 +32,7 @@ pub fn inventory(object: DeserializeGuard<FpgaNode>) -> (String, Arc<FpgaNode>) 
 /// The two objects that bear one node's name.
 #[derive(Clone, Default, PartialEq)]
 pub struct View {
-    pub node: Option<NodeFacts>,
+    pub node: Option<Arc<NodeFacts>>,
     pub inventory: Option<Arc<FpgaNode>>,
 }
 
@@ -64,9 +41,13 @@ impl View {
         self.inventory.as_ref()?.status.as_ref()
     }
 
+    pub fn devices(&self) -> impl Iterator<Item = &DeviceStatus> {
+        self.status().into_iter().flat_map(|status| &status.cards).flat_map(|card| &card.devices)
+    }
+
     fn counts(&self) -> HashMap<(String, Option<Mode>), DeviceCount> {
         let mut counts = HashMap::<_, DeviceCount>::new();
-        for device in self.status().iter().flat_map(|status| &status.cards).flat_map(|card| &card.devices) {
+        for device in self.devices() {
             let count = counts.entry((device.resource.clone(), device.mode)).or_default();
             count.total += 1;
             count.healthy += u32::from(device.health.healthy);
@@ -85,6 +66,8 @@ pub struct Fleet {
     /// An entry lasts while either object exists or an agent is waiting for one.
     views: Mutex<BTreeMap<String, watch::Sender<View>>>,
     counts: Mutex<HashMap<(String, Option<Mode>), DeviceCount>>,
+    recounted: Mutex<HashSet<(String, Option<Mode>)>>,
+    recount_signal: Notify,
     queue: Arc<Queue>,
 }
 
@@ -106,7 +89,13 @@ impl Drop for Subscription {
 
 impl Fleet {
     pub fn new(queue: Arc<Queue>) -> Self {
-        Self { views: Mutex::default(), counts: Mutex::default(), queue }
+        Self {
+            views: Mutex::default(),
+            counts: Mutex::default(),
+            recounted: Mutex::default(),
+            recount_signal: Notify::new(),
+            queue,
+        }
     }
 
     pub fn subscribe(self: &Arc<Self>, name: &str) -> Subscription {
@@ -116,6 +105,16 @@ impl Fleet {
 
     pub fn view(&self, name: &str) -> View {
         self.views.lock().get(name).map(|view| view.borrow().clone()).unwrap_or_default()
+    }
+
+    pub fn views(&self) -> BTreeMap<String, View> {
+        self.views.lock().iter().map(|(name, view)| (name.clone(), view.borrow().clone())).collect()
+    }
+
+    /// Waits until some counts of devices have changed, and says which.
+    pub async fn recounted(&self) -> HashSet<(String, Option<Mode>)> {
+        self.recount_signal.notified().await;
+        std::mem::take(&mut self.recounted.lock())
     }
 
     pub fn names(&self) -> Vec<String> {
@@ -133,7 +132,7 @@ impl Fleet {
         self.counts.lock().get(&(resource, mode)).copied().unwrap_or_default()
     }
 
-    pub fn update_nodes(&self, event: Event<(String, NodeFacts)>) {
+    pub fn update_nodes(&self, event: Event<(String, Arc<NodeFacts>)>) {
         self.update(event, |view| &mut view.node);
     }
 
@@ -165,7 +164,7 @@ impl Fleet {
         if new != old {
             self.recount(&old, &new);
             sender.send_replace(new);
-            self.queue.extend([Job::Node(name.clone())]);
+            self.queue.extend([Job::Node(name.clone()), Job::Pools, Job::Prefetches]);
         }
         if sender.is_closed() && *sender.borrow() == View::default() {
             views.remove(&name);
@@ -186,7 +185,8 @@ impl Fleet {
             if count.total == 0 {
                 counts.remove(key);
             }
-            self.queue.extend([Job::DevicesChanged(key.0.clone(), key.1)]);
+            self.recounted.lock().insert(key.clone());
+            self.recount_signal.notify_one();
         }
     }
 }

@@ -1,7 +1,11 @@
 //! What this replica knows of the cluster.
 
+pub mod afresh;
 pub mod fleet;
 pub mod mappings;
+pub mod nodes;
+pub mod pools;
+pub mod tables;
 
 use std::{sync::Arc, time::Duration};
 
@@ -9,12 +13,17 @@ use futures::{
     FutureExt,
     future::{BoxFuture, join_all},
 };
-use gatefold_crds::{AcceleratorFunction, FpgaRegion, Mapping};
+use gatefold_crds::{AcceleratorFunction, Bitstream, FpgaAlias, FpgaRegion, Mapping};
 use gatefold_service::daemon::Daemon;
 use kube::{Api, Client};
 use tokio::sync::watch;
 
-use self::{fleet::Fleet, mappings::Mappings};
+use self::{
+    fleet::Fleet,
+    mappings::Mappings,
+    nodes::NodeFacts,
+    pools::{Pool, Pools},
+};
 use crate::{
     feed::{Event, Feed, Object, Progress},
     reconcile::Queue,
@@ -26,32 +35,33 @@ const CUT_OFF_AFTER: Duration = Duration::from_secs(30);
 pub struct State {
     pub mappings: Arc<Mappings>,
     pub fleet: Arc<Fleet>,
+    pub pools: Arc<Pools>,
     pub queue: Arc<Queue>,
     feeds: Vec<(String, Arc<Progress>)>,
     serving: watch::Sender<bool>,
 }
 
-#[derive(Default)]
 struct Feeds {
+    client: Client,
     progress: Vec<(String, Arc<Progress>)>,
     tasks: Vec<BoxFuture<'static, ()>>,
 }
 
 impl Feeds {
-    fn add<K: Object + Sync, T: Send + 'static>(
+    fn add<K: Object + Sync, T: Send + 'static, S: Send + Sync + 'static>(
         &mut self,
-        client: &Client,
         digest: fn(K) -> T,
-        deliver: impl Fn(Event<T>) + Send + Sync + 'static,
+        store: &Arc<S>,
+        update: fn(&S, Event<T>),
     ) {
-        let feed = Feed::new(Api::all(client.clone()), digest, deliver);
+        let store = store.clone();
+        let feed = Feed::new(Api::all(self.client.clone()), digest, move |event| update(&store, event));
         self.progress.push((K::plural(&()).into_owned(), feed.progress()));
         self.tasks.push(feed.run().boxed());
     }
 
-    fn add_mappings<K: Object + Mapping + Sync>(&mut self, client: &Client, mappings: &Arc<Mappings>) {
-        let mappings = mappings.clone();
-        self.add(client, mappings::Entry::of::<K>, move |event| mappings.update(K::KIND, event));
+    fn add_mappings<K: Object + Mapping + Sync>(&mut self, mappings: &Arc<Mappings>) {
+        self.add(tables::Entry::of::<K>, mappings, |mappings, event| mappings.update(K::KIND, event));
     }
 }
 
@@ -60,15 +70,20 @@ impl State {
     pub fn watch(client: &Client, daemon: &Daemon) -> (Arc<Self>, impl Future<Output = ()> + use<>) {
         let queue = Arc::new(Queue::default());
         let (mappings, fleet) = (Arc::new(Mappings::new(queue.clone())), Arc::new(Fleet::new(queue.clone())));
-        let mut feeds = Feeds::default();
-        feeds.add_mappings::<AcceleratorFunction>(client, &mappings);
-        feeds.add_mappings::<FpgaRegion>(client, &mappings);
-        let (for_nodes, for_inventories) = (fleet.clone(), fleet.clone());
-        feeds.add(client, fleet::node, move |event| for_nodes.update_nodes(event));
-        feeds.add(client, fleet::inventory, move |event| for_inventories.update_inventories(event));
+        let pools = Arc::new(Pools::new(queue.clone()));
+        let mut feeds = Feeds { client: client.clone(), progress: Vec::new(), tasks: Vec::new() };
+        feeds.add_mappings::<AcceleratorFunction>(&mappings);
+        feeds.add_mappings::<FpgaRegion>(&mappings);
+        feeds.add_mappings::<Bitstream>(&mappings);
+        feeds.add_mappings::<FpgaAlias>(&mappings);
+        feeds.add(tables::catalog, &mappings, Mappings::update_catalogs);
+        feeds.add(tables::binding, &mappings, Mappings::update_bindings);
+        feeds.add(NodeFacts::of, &fleet, Fleet::update_nodes);
+        feeds.add(fleet::inventory, &fleet, Fleet::update_inventories);
+        feeds.add(Pool::of, &pools, Pools::update);
 
         let state =
-            Arc::new(Self { mappings, fleet, queue, feeds: feeds.progress, serving: watch::Sender::new(false) });
+            Arc::new(Self { mappings, fleet, pools, queue, feeds: feeds.progress, serving: watch::Sender::new(false) });
         let probed = state.clone();
         daemon.probes.ready_unless(move || probed.obstacle());
         let observed = state.mappings.clone();

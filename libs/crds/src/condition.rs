@@ -8,32 +8,42 @@ const READY: &str = "Ready";
 /// The substance of a `Ready` condition.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Readiness {
-    pub ready: bool,
+    /// `None` while it is not known yet.
+    pub ready: Option<bool>,
     pub reason: &'static str,
     pub message: String,
 }
 
 impl Readiness {
     pub fn yes(reason: &'static str, message: impl Into<String>) -> Self {
-        Self { ready: true, reason, message: message.into() }
+        Self { ready: Some(true), reason, message: message.into() }
     }
 
     pub fn no(reason: &'static str, message: impl Into<String>) -> Self {
-        Self { ready: false, reason, message: message.into() }
+        Self { ready: Some(false), reason, message: message.into() }
+    }
+
+    pub fn unknown(reason: &'static str, message: impl Into<String>) -> Self {
+        Self { ready: None, reason, message: message.into() }
     }
 
     /// The conditions to store. They equal `previous` if nothing has changed, so that nothing need be written.
     pub fn conditions(self, generation: Option<i64>, previous: &[Condition], now: Timestamp) -> Vec<Condition> {
-        let status = if self.ready { "True" } else { "False" };
-        let unchanged = ready(previous).filter(|condition| condition.status == status);
-        vec![Condition {
-            type_: READY.to_owned(),
+        vec![self.condition(READY, generation, previous, now)]
+    }
+
+    /// The same, as a condition of any type.
+    pub fn condition(self, type_: &str, generation: Option<i64>, previous: &[Condition], now: Timestamp) -> Condition {
+        let status = self.ready.map_or("Unknown", |ready| if ready { "True" } else { "False" });
+        let unchanged = previous.iter().find(|condition| condition.type_ == type_ && condition.status == status);
+        Condition {
+            type_: type_.to_owned(),
             status: status.to_owned(),
             reason: self.reason.to_owned(),
             message: self.message,
             observed_generation: generation,
             last_transition_time: unchanged.map_or(Time(now), |condition| condition.last_transition_time.clone()),
-        }]
+        }
     }
 }
 

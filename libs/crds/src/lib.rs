@@ -1,20 +1,36 @@
 //! Gatefold's custom resources, and their conversion to the model.
 
+mod alias;
 pub mod application;
+mod bitstream;
+mod catalog;
 pub mod condition;
 mod mapping;
 mod node;
 mod pool;
+mod schema;
 mod selector;
 
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use kube::CustomResourceExt;
 
-pub use self::{application::FpgaApplication, mapping::*, node::*, pool::*, selector::Selector};
+pub use self::{
+    alias::*, application::FpgaApplication, bitstream::*, catalog::*, mapping::*, node::*, pool::*, selector::Selector,
+};
 
 /// What deploy/crds holds.
 pub fn definitions() -> Vec<CustomResourceDefinition> {
-    vec![AcceleratorFunction::crd(), FpgaRegion::crd(), FpgaNode::crd(), FpgaPool::crd(), FpgaApplication::crd()]
+    vec![
+        AcceleratorFunction::crd(),
+        FpgaRegion::crd(),
+        Bitstream::crd(),
+        FpgaAlias::crd(),
+        FpgaCatalog::crd(),
+        FpgaCatalogBinding::crd(),
+        FpgaNode::crd(),
+        FpgaPool::crd(),
+        FpgaApplication::crd(),
+    ]
 }
 
 #[cfg(test)]

@@ -1,19 +1,20 @@
 //! The mapping kinds of `fpga.intel.com/v2`. Their specs accept exactly what Intel's definitions accept.
 
 use gatefold_model::{
-    declaration::{Declaration, Kind},
+    declaration::{Declaration, Function, Kind},
     id::IdError,
-    mapping::{Grant, Target},
+    legacy,
+    mapping::Target,
     mode::Mode,
 };
-use kube::{CustomResource, Resource, api::ObjectMeta};
+use kube::{CustomResource, Resource, ResourceExt, api::ObjectMeta};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::condition::Condition;
+use crate::{Bitstream, condition::Condition};
 
 /// An object whose name pods can ask for.
-pub trait Mapping: Resource<DynamicType = ()> {
+pub trait Mapping: Resource<DynamicType = ()> + Sized {
     const KIND: Kind;
 
     /// The error is for the object's author.
@@ -23,6 +24,10 @@ pub trait Mapping: Resource<DynamicType = ()> {
 
     fn declaration(&self) -> Declaration {
         declare(Self::KIND, self.meta(), self.target())
+    }
+
+    fn into_bitstream(self) -> Option<Bitstream> {
+        None
     }
 }
 
@@ -79,16 +84,27 @@ pub struct AcceleratorFunctionSpec {
     pub mode: String,
 }
 
+impl AcceleratorFunction {
+    fn function(&self) -> Result<Function, String> {
+        match self.spec.mode.parse() {
+            Ok(mode @ (Mode::Af | Mode::Region)) => Ok(Function { afu: id(&self.spec.afu_id)?, mode }),
+            _ => Err(format!("mode {:?} must be af or region", gatefold_model::excerpt(&self.spec.mode))),
+        }
+    }
+}
+
 impl Mapping for AcceleratorFunction {
     const KIND: Kind = Kind::AcceleratorFunction;
 
     fn target(&self) -> Result<Target, String> {
-        let (interface, afu) = (id(&self.spec.interface_id)?, id(&self.spec.afu_id)?);
-        match self.spec.mode.parse() {
-            Ok(Mode::Af) => Target::preprogrammed(interface, afu).map_err(|error| error.to_string()),
-            Ok(Mode::Region) => Ok(Target::Orchestrated(Grant { interface, afu, digest: None })),
-            _ => Err(format!("mode {:?} must be af or region", gatefold_model::excerpt(&self.spec.mode))),
-        }
+        self.function()?.on(id(&self.spec.interface_id)?)
+    }
+
+    fn declaration(&self) -> Declaration {
+        let is_v1 =
+            self.annotations().contains_key(legacy::MARK_ANNOTATION) && self.spec.interface_id == legacy::NO_INTERFACE;
+        let legacy = self.function().ok().filter(|_| is_v1).map(Box::new);
+        Declaration { legacy, ..declare(Self::KIND, self.meta(), self.target()) }
     }
 
     fn mapping_status(&self) -> Option<&MappingStatus> {

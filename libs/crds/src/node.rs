@@ -1,6 +1,7 @@
 //! The cards of one node.
 
-use gatefold_model::{inventory::CardStatus, mode::Mode};
+use gatefold_model::{id::Digest, inventory::CardStatus, mode::Mode};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -24,7 +25,26 @@ use crate::condition::Condition;
     printcolumn = r#"{"name": "Cards", "type": "string", "jsonPath": ".status.conditions[?(@.type=='Ready')].message"}"#,
     printcolumn = r#"{"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"}"#
 )]
-pub struct FpgaNodeSpec {}
+pub struct FpgaNodeSpec {
+    /// Cards that get no new pods. Changing this list needs the verb cordon.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 256), extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["pciAddress"]))]
+    pub cordons: Vec<Cordon>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Cordon {
+    /// The card's address as the status has it, such as 0000:b1:00.0.
+    #[schemars(regex(pattern = r"^[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]$"))]
+    pub pci_address: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 1024))]
+    pub reason: Option<String>,
+    /// When the cordon was added. The server sets this.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub since: Option<Time>,
+}
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", default)]
@@ -32,6 +52,8 @@ pub struct FpgaNodeStatus {
     /// The mode in which the node's free devices are offered.
     pub mode: Option<Mode>,
     pub cards: Vec<CardStatus>,
+    /// The files that the node's pool is to fetch ahead, and that it has.
+    pub prefetched: Vec<Digest>,
     /// The number of the agent's report that this status came from. An earlier report never replaces a later one.
     pub report_sequence: i64,
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]

@@ -141,6 +141,8 @@ pub enum Reason {
     Retiring,
     /// An administrator has taken the card out of scheduling.
     Cordoned,
+    /// The driver says that the card is not ready.
+    NotReady,
 }
 
 impl fmt::Display for Reason {

@@ -3,7 +3,10 @@
 use std::{collections::BTreeMap, fmt, sync::Arc};
 
 use crate::{
-    mapping::{self, Target},
+    id::{AfuId, InterfaceId},
+    legacy,
+    mapping::{self, Grant, Target},
+    mode::Mode,
     table::{Change, Table},
 };
 
@@ -12,11 +15,29 @@ use crate::{
 pub enum Kind {
     AcceleratorFunction,
     FpgaRegion,
+    Bitstream,
+    FpgaAlias,
 }
 
 impl fmt::Display for Kind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Debug::fmt(self, f)
+    }
+}
+
+/// An `AcceleratorFunction`, but for its interface.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Function {
+    pub afu: AfuId,
+    pub mode: Mode,
+}
+
+impl Function {
+    pub fn on(self, interface: InterfaceId) -> Result<Target, String> {
+        match self.mode {
+            Mode::Af => Target::preprogrammed(interface, self.afu).map_err(|error| error.to_string()),
+            _ => Ok(Target::Orchestrated(Grant { interface, afu: self.afu, digest: None })),
+        }
     }
 }
 
@@ -29,12 +50,27 @@ pub struct Declaration {
     pub created: i64,
     /// The error says what is wrong with the object.
     pub target: Result<Arc<Target>, String>,
+    /// A function written as v1, whose target [`Self::find_interface`] works out.
+    pub legacy: Option<Box<Function>>,
 }
 
 impl Declaration {
     pub fn new(kind: Kind, namespace: String, name: String, created: i64, target: Result<Target, String>) -> Self {
         let target = mapping::check_name(&name).map_err(|error| error.to_string()).and(target).map(Arc::new);
-        Self { kind, namespace, name, created, target }
+        Self { kind, namespace, name, created, target, legacy: None }
+    }
+
+    /// Gives a v1 function the interface of its region. `region` finds an `FpgaRegion` of the same namespace by name.
+    pub fn find_interface<'a>(&mut self, region: impl Fn(&str) -> Option<&'a Self>) {
+        let Some(function) = self.legacy.as_deref().filter(|_| mapping::check_name(&self.name).is_ok()) else { return };
+        let interface = legacy::region_names(&self.name).find_map(|name| match region(name)?.target.as_deref() {
+            Ok(Target::Region(interface)) => Some(*interface),
+            _ => None,
+        });
+        let missing = || {
+            format!("a v1 function is named <region>-<function>, and {} begins with no FpgaRegion's name", self.name)
+        };
+        self.target = interface.ok_or_else(missing).and_then(|interface| function.on(interface)).map(Arc::new);
     }
 }
 
@@ -45,11 +81,18 @@ pub fn owner<'a>(namesakes: impl IntoIterator<Item = &'a Declaration>) -> Option
 
 /// The table that these objects make.
 pub fn table(declarations: &[Declaration]) -> Table {
+    let mut resolved = declarations.to_vec();
+    for declaration in resolved.iter_mut().filter(|declaration| declaration.legacy.is_some()) {
+        let namespace = declaration.namespace.clone();
+        let regions =
+            || declarations.iter().filter(|other| other.kind == Kind::FpgaRegion && other.namespace == namespace);
+        declaration.find_interface(|name| regions().find(|region| region.name == name));
+    }
     let mut by_name = BTreeMap::<_, Vec<_>>::new();
-    for declaration in declarations {
+    for declaration in &resolved {
         by_name.entry((&declaration.namespace, &declaration.name)).or_default().push(declaration);
     }
-    let change = |owner: &Declaration| Change {
+    let change = |owner: &Declaration| Change::Mapping {
         namespace: owner.namespace.clone(),
         name: owner.name.clone(),
         target: owner.target.clone().ok(),

@@ -22,7 +22,7 @@ pub struct CardStatus {
     /// False if the card or any of its ports has a fault.
     #[serde(flatten)]
     pub health: Health,
-    /// Why a healthy card is offered as nothing.
+    /// Why a healthy card, or a part of it, may not be offered.
     pub note: Option<String>,
     pub ports: Vec<PortStatus>,
     /// The resource names that the card is advertised as.
@@ -126,7 +126,12 @@ fn card_status(card: &Card) -> CardStatus {
         interface_id: card.interface,
         numa_node: card.numa_node,
         health: card.first_fault().into(),
-        note: card.note.clone(),
+        note: card.note.clone().or_else(|| {
+            let is_untrusted = card.ports.iter().any(|port| port.tenant_image);
+            is_untrusted.then(|| {
+                "it holds an image that a tenant supplied, which is not offered to others as a function".to_owned()
+            })
+        }),
         ports: ports.collect(),
         ..CardStatus::default()
     }

@@ -40,6 +40,8 @@ pub struct Allocation {
     pub grant: Option<Grant>,
     /// The xclbins that the holder was granted, by the number of their variable.
     pub xclbins: BTreeMap<u32, Digest>,
+    /// The name of the directory that the holder gets them in.
+    pub xclbin_dir: Option<String>,
     /// What the previous tenant left behind has been cleared.
     pub cleared: bool,
 }
@@ -120,6 +122,7 @@ impl Ledger {
             authorised: false,
             grant: None,
             xclbins: BTreeMap::new(),
+            xclbin_dir: None,
             cleared: false,
         };
         self.allocations.entry(id).insert_entry(allocation).into_mut()
@@ -196,7 +199,8 @@ mod tests {
         let stored = serde_json::json!({
             "version": 1, "modeOverride": "region", "cordons": ["b"], "lastSerial": 4,
             "allocations": {"a-port0": {
-                "serial": 4, "xclbins": {"1": format!("sha256:{}", "0f".repeat(32))}, "authorised": true, "cleared": true,
+                "serial": 4, "xclbinDir": "d",
+                "xclbins": {"1": format!("sha256:{}", "0f".repeat(32))}, "authorised": true, "cleared": true,
                 "holder": {"namespace": "n", "pod": "p", "container": "c"},
                 "grant": {"interface": DCP12, "afu": NLB3, "digest": null},
                 "device": {

@@ -7,12 +7,14 @@ pub mod declaration;
 pub mod id;
 pub mod inventory;
 pub mod ledger;
+pub mod legacy;
 pub mod mapping;
 pub mod mode;
 pub mod offer;
 pub mod pod;
 pub mod quantity;
 pub mod resource;
+pub mod scope;
 pub mod table;
 
 /// The start of `text`, short enough to quote in a message however long the input was.

@@ -1,6 +1,6 @@
 //! What a mapping's name stands for.
 
-use std::fmt;
+use std::{fmt, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
@@ -26,14 +26,32 @@ impl fmt::Display for Grant {
     }
 }
 
+/// The variants that hold a resource name have constructors, which check it.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Target {
-    /// A port that already holds the function. Build it with [`Target::preprogrammed`].
-    Preprogrammed { interface: InterfaceId, afu: AfuId, resource: Box<str> },
+    /// A port that already holds the function.
+    Preprogrammed {
+        interface: InterfaceId,
+        afu: AfuId,
+        resource: Arc<str>,
+    },
     /// A port that is programmed before the container starts.
     Orchestrated(Grant),
     /// A whole card that the workload programs itself.
     Region(InterfaceId),
+    Alias(Arc<str>),
+    /// A card, and a file for the workload to load into it.
+    Xclbin {
+        resource: Arc<str>,
+        digest: Digest,
+    },
+}
+
+/// Which cards a mapping has to do with.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Concern {
+    Interface(InterfaceId),
+    Resource(Arc<str>),
 }
 
 impl Target {
@@ -41,28 +59,58 @@ impl Target {
         Ok(Self::Preprogrammed { interface, afu, resource: resource::function(interface, afu)?.into() })
     }
 
+    pub fn alias(resource: &str) -> Result<Self, NameError> {
+        resource::check_plain(resource).map(|()| Self::Alias(resource.into()))
+    }
+
+    pub fn xclbin(resource: &str, digest: Digest) -> Result<Self, NameError> {
+        resource::check_plain(resource)?;
+        if resource::is_function(resource) {
+            return Err(NameError::Invalid {
+                name: resource.to_owned(),
+                problem: "no card in that domain takes an xclbin",
+            });
+        }
+        Ok(Self::Xclbin { resource: resource.into(), digest })
+    }
+
     /// The name under which nodes advertise the hardware.
     pub fn resource(&self) -> String {
         match self {
-            Self::Preprogrammed { resource, .. } => resource.to_string(),
+            Self::Preprogrammed { resource, .. } | Self::Alias(resource) | Self::Xclbin { resource, .. } => {
+                String::from(&**resource)
+            }
             Self::Orchestrated(Grant { interface, .. }) | Self::Region(interface) => resource::region(*interface),
         }
     }
 
-    /// The mode of the nodes that can serve it.
-    pub fn mode(&self) -> Mode {
+    /// The resource, unless it is a region.
+    pub(crate) fn plain_resource(&self) -> Option<&Arc<str>> {
         match self {
-            Self::Preprogrammed { .. } => Mode::Af,
-            Self::Orchestrated(_) => Mode::Region,
-            Self::Region(_) => Mode::RegionDevel,
+            Self::Preprogrammed { resource, .. } | Self::Alias(resource) | Self::Xclbin { resource, .. } => {
+                Some(resource)
+            }
+            Self::Orchestrated(_) | Self::Region(_) => None,
         }
     }
 
-    pub fn interface(&self) -> InterfaceId {
+    /// The mode of the nodes that can serve it. `None` if any can.
+    pub fn mode(&self) -> Option<Mode> {
+        match self {
+            Self::Preprogrammed { .. } => Some(Mode::Af),
+            Self::Orchestrated(_) => Some(Mode::Region),
+            Self::Region(_) => Some(Mode::RegionDevel),
+            Self::Alias(resource) => resource::is_function(resource).then_some(Mode::Af),
+            Self::Xclbin { .. } => None,
+        }
+    }
+
+    pub fn concern(&self) -> Concern {
         match self {
             Self::Preprogrammed { interface, .. }
             | Self::Orchestrated(Grant { interface, .. })
-            | Self::Region(interface) => *interface,
+            | Self::Region(interface) => Concern::Interface(*interface),
+            Self::Alias(resource) | Self::Xclbin { resource, .. } => Concern::Resource(resource.clone()),
         }
     }
 }

@@ -8,6 +8,8 @@ pub const INTEL_DOMAIN: &str = "fpga.intel.com";
 pub const GATEFOLD_DOMAIN: &str = "gatefold.dev";
 pub const CARDS_DOMAIN: &str = "cards.gatefold.dev";
 
+const LEGACY_DOMAIN: &str = "intel.com";
+const LEGACY_PREFIX: &str = "fpga-";
 const MAX_NAME_LEN: usize = 63;
 const MAX_DOMAIN_LEN: usize = 253;
 const QUOTA_PREFIX: &str = "requests.";
@@ -18,6 +20,8 @@ pub enum NameError {
     OddDigits(String),
     #[error("{name:?} is not a valid extended resource name: {problem}")]
     Invalid { name: String, problem: &'static str },
+    #[error("{0} is a region or the name of a mapping, and not a resource that can be handed out as it is")]
+    NotPlain(String),
 }
 
 /// What a resource name in a pod stands for.
@@ -32,11 +36,16 @@ pub enum Meaning<'a> {
     GuardedCard,
 }
 
-/// The domains, beyond Gatefold's own, whose resources a pod may use only where a mapping resolves to them.
+/// Which resource names, beyond those in its own domains, are Gatefold's business.
 #[derive(Clone, Debug, Default)]
-pub struct GuardedDomains(pub Vec<String>);
+pub struct Vocabulary {
+    /// A pod may use a resource of these domains only where a mapping resolves to it.
+    pub guarded_domains: Vec<String>,
+    /// Whether `intel.com/fpga-<name>` asks for a mapping, as it did with `fpga.intel.com/v1`.
+    pub legacy_names: bool,
+}
 
-impl GuardedDomains {
+impl Vocabulary {
     /// `None` for a resource that is none of Gatefold's business.
     pub fn meaning<'a>(&self, resource: &'a str) -> Option<Meaning<'a>> {
         let (domain, name) = resource.split_once('/')?;
@@ -44,7 +53,10 @@ impl GuardedDomains {
             INTEL_DOMAIN => Some(hardware(name).unwrap_or(Meaning::Mapping(name))),
             GATEFOLD_DOMAIN => Some(Meaning::Mapping(name)),
             CARDS_DOMAIN => Some(Meaning::GuardedCard),
-            _ => self.0.iter().any(|guarded| guarded == domain).then_some(Meaning::GuardedCard),
+            LEGACY_DOMAIN if self.legacy_names && name.starts_with(LEGACY_PREFIX) => {
+                Some(Meaning::Mapping(&name[LEGACY_PREFIX.len()..]))
+            }
+            _ => self.guarded_domains.iter().any(|guarded| guarded == domain).then_some(Meaning::GuardedCard),
         }
     }
 }
@@ -81,6 +93,19 @@ pub fn function(interface: InterfaceId, afu: AfuId) -> Result<String, NameError>
 /// The key under which a ResourceQuota limits `resource`.
 pub fn quota_key(resource: &str) -> String {
     [QUOTA_PREFIX, resource].concat()
+}
+
+/// Checks that a pod can be given `resource` with no grant and no further translation.
+pub fn check_plain(resource: &str) -> Result<(), NameError> {
+    check(resource)?;
+    match (Vocabulary { guarded_domains: Vec::new(), legacy_names: true }).meaning(resource) {
+        Some(Meaning::Mapping(_) | Meaning::Region(_)) => Err(NameError::NotPlain(resource.to_owned())),
+        _ => Ok(()),
+    }
+}
+
+pub fn is_function(resource: &str) -> bool {
+    Vocabulary::default().meaning(resource) == Some(Meaning::Function)
 }
 
 /// Applies Kubernetes' rules for extended resource names.
@@ -138,7 +163,7 @@ mod tests {
 
     #[test]
     fn only_exact_domains_have_a_meaning() {
-        let domains = GuardedDomains(vec!["amd.com".into()]);
+        let domains = Vocabulary { guarded_domains: vec!["amd.com".into()], legacy_names: true };
         for (resource, meaning) in [
             ("fpga.intel.com/nlb0", Some(Meaning::Mapping("nlb0"))),
             ("gatefold.dev/nlb0", Some(Meaning::Mapping("nlb0"))),
@@ -150,6 +175,8 @@ mod tests {
             ("amd.com/u55c", Some(Meaning::GuardedCard)),
             ("fpga.intel.com.example.test/nlb0", None),
             ("x.fpga.intel.com/nlb0", None),
+            ("intel.com/fpga-nlb0", Some(Meaning::Mapping("nlb0"))),
+            ("intel.com/sriov", None),
             ("cpu", None),
         ] {
             assert_eq!(domains.meaning(resource), meaning, "{resource}");

@@ -1,127 +1,74 @@
-//! The mappings of every namespace. A change costs the same however large the table is.
+//! The mappings of every namespace and catalog. A change costs the same however large the table is.
 
 use std::{
-    borrow::Borrow,
-    collections::{BTreeMap, HashMap},
-    hash::Hash,
+    collections::{BTreeMap, BTreeSet},
     ops::Bound,
     sync::Arc,
 };
 
-use crate::mapping::Target;
+use crate::{
+    mapping::Target,
+    scope::{Scope, Scopes},
+};
 
-/// A mapping as it now is. Without a target, it is gone.
+/// A part of the table as it now is. Without a target, a mapping is gone.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Change {
-    pub namespace: String,
-    pub name: String,
-    pub target: Option<Arc<Target>>,
+pub enum Change {
+    Mapping { namespace: String, name: String, target: Option<Arc<Target>> },
+    Member { catalog: String, name: String, target: Option<Arc<Target>> },
+    Binding { namespace: String, catalog: String, bound: bool },
 }
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Table {
-    namespaces: BTreeMap<Box<str>, Scope>,
-    len: usize,
-}
-
-#[derive(Debug, Default, PartialEq)]
-struct Scope {
-    names: BTreeMap<Box<str>, Arc<Target>>,
-    /// How many names give each region grant.
-    regions: Counts<Arc<Target>>,
-    /// How many names give each resource that needs no grant.
-    resources: Counts<Box<str>>,
-}
-
-#[derive(Debug)]
-struct Counts<K>(HashMap<K, u32>);
-
-impl<K> Default for Counts<K> {
-    fn default() -> Self {
-        Self(HashMap::new())
-    }
-}
-
-impl<K: Eq + Hash> PartialEq for Counts<K> {
-    fn eq(&self, other: &Self) -> bool {
-        self.0 == other.0
-    }
-}
-
-impl<K: Eq + Hash> Counts<K> {
-    fn add(&mut self, key: K) {
-        *self.0.entry(key).or_default() += 1;
-    }
-
-    fn remove<Q: Eq + Hash + ?Sized>(&mut self, key: &Q)
-    where
-        K: Borrow<Q>,
-    {
-        match self.0.get_mut(key) {
-            Some(count) if *count > 1 => *count -= 1,
-            _ => drop(self.0.remove(key)),
-        }
-    }
-}
-
-impl Scope {
-    fn set(&mut self, name: &str, target: Option<Arc<Target>>) -> Option<Arc<Target>> {
-        match target.as_deref() {
-            Some(Target::Preprogrammed { resource, .. }) => self.resources.add(resource.clone()),
-            _ => target.iter().for_each(|target| self.regions.add(target.clone())),
-        }
-        let old = match target {
-            Some(target) => self.names.insert(name.into(), target),
-            None => self.names.remove(name),
-        };
-        match old.as_deref() {
-            Some(Target::Preprogrammed { resource, .. }) => self.resources.remove(&**resource),
-            Some(region) => self.regions.remove(region),
-            None => {}
-        }
-        old
-    }
+    pub namespaces: Scopes,
+    /// Each catalog is held once, however many namespaces bind it.
+    pub catalogs: Scopes,
+    /// The catalogs of each namespace.
+    bindings: BTreeMap<Box<str>, BTreeSet<Box<str>>>,
 }
 
 impl Table {
-    /// Returns what the name stood for before.
-    pub fn set(&mut self, namespace: &str, name: &str, target: Option<Arc<Target>>) -> Option<Arc<Target>> {
-        let scope = self.namespaces.entry(namespace.into()).or_default();
-        self.len -= scope.names.len();
-        let old = scope.set(name, target);
-        self.len += scope.names.len();
-        if scope.names.is_empty() {
-            self.namespaces.remove(namespace);
+    /// Returns whether a binding was added or removed.
+    pub fn bind(&mut self, namespace: &str, catalog: &str, bound: bool) -> bool {
+        let catalogs = self.bindings.entry(namespace.into()).or_default();
+        let changed = if bound { catalogs.insert(catalog.into()) } else { catalogs.remove(catalog) };
+        if catalogs.is_empty() {
+            self.bindings.remove(namespace);
         }
-        old
+        changed
     }
 
     pub fn apply(&mut self, change: Change) {
-        self.set(&change.namespace, &change.name, change.target);
+        match change {
+            Change::Mapping { namespace, name, target } => drop(self.namespaces.set(&namespace, &name, target)),
+            Change::Member { catalog, name, target } => drop(self.catalogs.set(&catalog, &name, target)),
+            Change::Binding { namespace, catalog, bound } => drop(self.bind(&namespace, &catalog, bound)),
+        }
     }
 
+    /// The number of mappings, counting each once.
     pub fn len(&self) -> usize {
-        self.len
+        self.namespaces.len()
     }
 
     pub fn is_empty(&self) -> bool {
-        self.len == 0
+        self.len() == 0
+    }
+
+    /// The `(namespace, catalog)` pairs that sort after this one, in order. Two empty strings give them all.
+    pub fn bindings_after<'a>(
+        &'a self,
+        namespace: &'a str,
+        catalog: &'a str,
+    ) -> impl Iterator<Item = (&'a str, &'a str)> {
+        let later = self.bindings.range::<str, _>((Bound::Included(namespace), Bound::Unbounded));
+        let pairs = later.flat_map(|(namespace, catalogs)| catalogs.iter().map(|catalog| (&**namespace, &**catalog)));
+        pairs.skip_while(move |pair| *pair <= (namespace, catalog))
     }
 
     pub fn namespace<'a>(&'a self, name: &'a str) -> Namespace<'a> {
-        Namespace { name, scope: self.namespaces.get(name) }
-    }
-
-    /// The mappings that sort after `(namespace, name)`, in order. Two empty strings give them all.
-    pub fn after<'a>(
-        &'a self,
-        namespace: &'a str,
-        name: &'a str,
-    ) -> impl Iterator<Item = (&'a str, &'a str, &'a Arc<Target>)> {
-        self.namespaces.range::<str, _>((Bound::Included(namespace), Bound::Unbounded)).flat_map(move |(key, scope)| {
-            let start = if **key == *namespace { Bound::Excluded(name) } else { Bound::Unbounded };
-            scope.names.range::<str, _>((start, Bound::Unbounded)).map(move |(name, target)| (&**key, &**name, target))
-        })
+        Namespace { name, own: self.namespaces.get(name), bound: self.bindings.get(name), catalogs: &self.catalogs }
     }
 }
 
@@ -133,39 +80,77 @@ impl FromIterator<Change> for Table {
     }
 }
 
+/// What a name stands for in a namespace.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Lookup<'a> {
+    /// With the catalog that it comes from, unless it is the namespace's own.
+    Found(&'a Arc<Target>, Option<&'a str>),
+    /// These two catalogs define it differently.
+    Ambiguous(&'a str, &'a str),
+    Unknown,
+}
+
 /// What the pods of one namespace may use.
 #[derive(Clone, Copy)]
 pub struct Namespace<'a> {
     pub name: &'a str,
-    scope: Option<&'a Scope>,
+    own: Option<&'a Scope>,
+    bound: Option<&'a BTreeSet<Box<str>>>,
+    catalogs: &'a Scopes,
 }
 
 impl<'a> Namespace<'a> {
-    pub fn get(&self, name: &str) -> Option<&'a Arc<Target>> {
-        self.scope?.names.get(name)
+    /// The catalogs that it binds, whether or not they exist.
+    pub fn catalogs(&self) -> impl Iterator<Item = &'a str> + use<'a> {
+        self.bound.into_iter().flatten().map(|catalog| &**catalog)
     }
 
-    /// Whether some mapping gives this very grant, or this region for development.
-    pub fn allows_region(&self, target: &Target) -> bool {
-        self.scope.is_some_and(|scope| scope.regions.0.contains_key(target))
+    fn scopes(&self) -> impl Iterator<Item = &'a Scope> + use<'a> {
+        let catalogs = self.catalogs;
+        self.own.into_iter().chain(self.catalogs().filter_map(|catalog| catalogs.get(catalog)))
+    }
+
+    /// The namespace's own mapping wins over any catalog's.
+    pub fn lookup(&self, name: &str) -> Lookup<'a> {
+        if let Some(target) = self.own.and_then(|own| own.get(name)) {
+            return Lookup::Found(target, None);
+        }
+        let mut offered = self.catalogs().filter_map(|catalog| Some((catalog, self.catalogs.get(catalog)?.get(name)?)));
+        let Some((first, target)) = offered.next() else { return Lookup::Unknown };
+        match offered.find(|(_, other)| *other != target) {
+            Some((second, _)) => Lookup::Ambiguous(first, second),
+            None => Lookup::Found(target, Some(first)),
+        }
+    }
+
+    /// Whether some mapping gives this very grant or xclbin, or this region for development.
+    ///
+    /// A catalog's mapping counts even where its name is taken: the binding is what gives access, and not the name.
+    pub fn grants(&self, target: &Target) -> bool {
+        self.scopes().any(|scope| scope.grants(target))
     }
 
     /// Whether some mapping resolves to `resource`, which is not a region.
     pub fn allows_resource(&self, resource: &str) -> bool {
-        self.scope.is_some_and(|scope| scope.resources.0.contains_key(resource))
+        self.scopes().any(|scope| scope.allows_resource(resource))
+    }
+
+    /// The first `count` names that sort after `name`.
+    pub fn names_after(&self, name: &str, count: usize) -> Vec<&'a str> {
+        let names: BTreeSet<_> =
+            self.scopes().flat_map(|scope| scope.after(name).take(count)).map(|(name, _)| name).collect();
+        names.into_iter().take(count).collect()
     }
 
     /// The names most like `name`, nearest first. The work is bounded: only neighbours in sort order are compared.
     pub fn nearest(&self, name: &str, count: usize) -> Vec<&'a str> {
         const NEIGHBOURS: usize = 128;
-        let Some(scope) = self.scope else { return Vec::new() };
         let name = crate::excerpt(name);
-        let before = scope.names.range::<str, _>((Bound::Unbounded, Bound::Excluded(&*name))).rev().take(NEIGHBOURS);
-        let after = scope.names.range::<str, _>((Bound::Excluded(&*name), Bound::Unbounded)).take(NEIGHBOURS);
-        let mut names: Vec<_> =
-            before.chain(after).map(|(key, _)| (strsim::osa_distance(&name, key), &**key)).collect();
-        names.sort_unstable();
-        names.into_iter().take(count).map(|(_, name)| name).collect()
+        let each_side = (NEIGHBOURS / self.scopes().count().max(1)).max(1);
+        let around = |scope: &'a Scope| scope.before(&name).take(each_side).chain(scope.after(&name).take(each_side));
+        let ranked: BTreeSet<_> =
+            self.scopes().flat_map(around).map(|(other, _)| (strsim::osa_distance(&name, other), other)).collect();
+        ranked.into_iter().take(count).map(|(_, name)| name).collect()
     }
 }
 
@@ -175,33 +160,25 @@ mod tests {
     use crate::samples::*;
 
     #[test]
-    fn access_lasts_until_the_last_name_that_gives_it_is_gone() {
+    fn an_own_mapping_wins_and_only_catalogs_that_differ_are_ambiguous() {
+        let (nlb0, nlb3) = (Arc::new(preprogrammed(NLB0)), Arc::new(preprogrammed(NLB3)));
         let mut table = Table::default();
-        let orchestrated = Target::Orchestrated(grant(NLB3));
-        for (name, target) in [("a", preprogrammed(NLB0)), ("b", preprogrammed(NLB0)), ("c", orchestrated.clone())] {
-            table.set("team", name, Some(target.into()));
+        for (catalog, differing) in [("a", &nlb0), ("b", &nlb3)] {
+            table.catalogs.set(catalog, "same", Some(nlb0.clone()));
+            table.catalogs.set(catalog, "differs", Some(differing.clone()));
+            table.catalogs.set(catalog, "own", Some(differing.clone()));
+            table.bind("team", catalog, true);
         }
-        table.set("team", "a", Some(orchestrated.clone().into()));
-        assert!(table.namespace("team").allows_resource(AF_NLB0));
-        table.set("team", "b", None);
-        assert!(!table.namespace("team").allows_resource(AF_NLB0));
-        table.set("team", "c", None);
-        assert!(table.namespace("team").allows_region(&orchestrated));
-        assert!(!table.namespace("other").allows_region(&orchestrated));
-        table.set("team", "a", None);
-        table.set("team", "never-there", None);
-        assert_eq!(table, Table::default());
-    }
+        table.namespaces.set("team", "own", Some(nlb3.clone()));
+        let team = table.namespace("team");
+        assert_eq!(team.lookup("same"), Lookup::Found(&nlb0, Some("a")));
+        assert_eq!(team.lookup("differs"), Lookup::Ambiguous("a", "b"));
+        assert_eq!(team.lookup("own"), Lookup::Found(&nlb3, None));
+        assert_eq!(team.names_after("differs", 9), ["own", "same"]);
+        assert!(team.allows_resource(AF_NLB0) && !table.namespace("other").allows_resource(AF_NLB0));
+        assert_eq!(table.bindings_after("team", "a").collect::<Vec<_>>(), [("team", "b")]);
 
-    #[test]
-    fn a_listing_resumes_after_any_mapping() {
-        let mut table = Table::default();
-        for (namespace, name) in [("b", "x"), ("a", "y"), ("a", "x"), ("c", "a")] {
-            table.set(namespace, name, Some(preprogrammed(NLB0).into()));
-        }
-        let after = |namespace, name| table.after(namespace, name).map(|m| [m.0, m.1].concat()).collect::<Vec<_>>();
-        assert_eq!(after("", ""), ["ax", "ay", "bx", "ca"]);
-        assert_eq!(after("a", "x"), ["ay", "bx", "ca"]);
-        assert_eq!(after("b", ""), ["bx", "ca"]);
+        table.bind("team", "a", false);
+        assert_eq!(table.namespace("team").lookup("differs"), Lookup::Found(&nlb3, Some("b")));
     }
 }

@@ -98,7 +98,7 @@ async fn supervise<S: Settings>(settings: S, body: impl AsyncFnOnce(S, Daemon) -
         // The body goes first, so that its checks are registered before any probe is answered.
         biased;
         result = body(settings, daemon) => result,
-        () = probe_server => Ok(()),
+        () = spawned(probe_server) => Ok(()),
         () = overdue => Err(anyhow::anyhow!("work was still going on {deadline:?} after the signal to stop")),
     }
 }

@@ -5,8 +5,14 @@ use std::{fmt, sync::Arc};
 use parking_lot::Mutex;
 use prometheus_client::{
     collector::Collector,
-    encoding::{DescriptorEncoder, EncodeMetric, text},
-    metrics::{MetricType, counter::Counter, family::Family, gauge::ConstGauge, histogram::Histogram},
+    encoding::{DescriptorEncoder, EncodeMetric, MetricEncoder, text},
+    metrics::{
+        MetricType,
+        counter::{ConstCounter, Counter},
+        family::Family,
+        gauge::ConstGauge,
+        histogram::Histogram,
+    },
     registry::{Metric, Registry},
 };
 
@@ -56,10 +62,33 @@ impl Metrics {
         self.observe(name, help, move || vec![(Vec::new(), read())]);
     }
 
+    /// A counter that something else keeps.
+    pub fn observe_count(&self, name: &str, help: &str, read: impl Fn() -> u64 + Send + Sync + 'static) {
+        self.register(name, help, ObservedCount(Box::new(read)));
+    }
+
     pub fn render(&self) -> Result<String, fmt::Error> {
         let mut page = String::new();
         text::encode(&mut page, &self.0.lock())?;
         Ok(page)
+    }
+}
+
+struct ObservedCount(Box<dyn Fn() -> u64 + Send + Sync>);
+
+impl fmt::Debug for ObservedCount {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        (self.0)().fmt(f)
+    }
+}
+
+impl EncodeMetric for ObservedCount {
+    fn encode(&self, encoder: MetricEncoder) -> fmt::Result {
+        ConstCounter::new((self.0)()).encode(encoder)
+    }
+
+    fn metric_type(&self) -> MetricType {
+        MetricType::Counter
     }
 }
 

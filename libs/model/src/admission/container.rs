@@ -2,16 +2,16 @@
 
 use std::borrow::Cow;
 
-use super::{Problem, Refusal, variables};
+use super::{Problem, Refusal, variables, xclbins};
 use crate::{
     excerpt,
-    id::InterfaceId,
+    id::{Digest, InterfaceId},
     mapping::{Grant, Target},
     mode::Mode,
     pod::{Container, Place, Quantity, Text},
     quantity,
-    resource::{self, GuardedDomains, Meaning},
-    table::Namespace,
+    resource::{self, Meaning, Vocabulary},
+    table::{Lookup, Namespace},
 };
 
 /// The most units that one container may ask for, over all its FPGA resources.
@@ -26,6 +26,11 @@ pub struct Ask<'a> {
 }
 
 impl Ask<'_> {
+    /// Whether it is for hardware other than a port or a region.
+    fn is_card(&self) -> bool {
+        self.units > 0 && self.resolved.split_once('/').is_some_and(|(domain, _)| domain != resource::INTEL_DOMAIN)
+    }
+
     pub fn is_renamed(&self) -> bool {
         self.written != self.resolved
     }
@@ -39,15 +44,21 @@ pub struct Plan<'a> {
     pub written_grants: Vec<Grant>,
     /// One for each unit of the functions that it asks for by name.
     pub new_grants: Vec<Grant>,
-    /// It asks for regions by mapping name only, so any reserved variables are the author's and must go.
+    /// One for each unit of the xclbins that it asks for by name.
+    pub xclbins: Vec<Digest>,
+    /// It asks for regions or xclbins by mapping name only, so any reserved variables are the author's and must go.
     pub replaces_variables: bool,
 }
 
 impl Plan<'_> {
+    pub fn holds_regions(&self) -> bool {
+        self.mode.is_some_and(|mode| mode != Mode::Af)
+    }
+
     fn needs(&mut self, mode: Mode, place: Place) -> Result<(), Problem> {
         match self.mode.replace(mode) {
             Some(other) if other != mode => Err(Problem::MixedModes(other, mode)),
-            _ if mode != Mode::Af && matches!(place, Place::Init(_)) => Err(Problem::RegionInInitContainer),
+            _ if mode != Mode::Af && matches!(place, Place::Init(_)) => Err(Problem::InInitContainer),
             _ => Ok(()),
         }
     }
@@ -57,20 +68,28 @@ pub fn plan<'a>(
     place: Place,
     container: &'a Container,
     namespace: Namespace,
-    domains: &GuardedDomains,
+    vocabulary: &Vocabulary,
 ) -> Result<Plan<'a>, Refusal> {
     let mut plan = Plan::default();
     let mut direct_regions = Vec::new();
-    for (mut ask, meaning) in asks(container, domains)? {
+    for (mut ask, meaning) in asks(container, vocabulary)? {
         let refuse = |problem| Refusal::new(container, ask.written, problem);
         match meaning {
             Meaning::Mapping(name) => {
-                let target = namespace.get(name).ok_or_else(|| refuse(Problem::UnknownName))?;
-                if ask.units > 0 {
-                    plan.needs(target.mode(), place).map_err(refuse)?;
+                let target = match namespace.lookup(name) {
+                    Lookup::Found(target, _) => target,
+                    Lookup::Ambiguous(first, second) => {
+                        return Err(refuse(Problem::Ambiguous(first.into(), second.into())));
+                    }
+                    Lookup::Unknown => return Err(refuse(Problem::UnknownName)),
+                };
+                if let Some(mode) = target.mode().filter(|_| ask.units > 0) {
+                    plan.needs(mode, place).map_err(refuse)?;
                 }
-                if let Target::Orchestrated(grant) = **target {
-                    plan.new_grants.extend((0..ask.units).map(|_| grant));
+                match **target {
+                    Target::Orchestrated(grant) => plan.new_grants.extend((0..ask.units).map(|_| grant)),
+                    Target::Xclbin { digest, .. } => plan.xclbins.extend((0..ask.units).map(|_| digest)),
+                    _ => {}
                 }
                 ask.resolved = target.resource().into();
             }
@@ -90,13 +109,30 @@ pub fn plan<'a>(
         let mode = check_regions(&direct_regions, &plan.written_grants, namespace).map_err(refuse)?;
         plan.needs(mode, place).map_err(|problem| refuse((first, problem)))?;
     } else {
-        plan.replaces_variables = plan.mode.is_some_and(|mode| mode != Mode::Af);
+        plan.replaces_variables = plan.holds_regions() || !plan.xclbins.is_empty();
+    }
+    if let Some(card) = plan.asks.iter().find(|ask| ask.is_card()) {
+        check_xclbins(place, container, &plan, namespace)
+            .map_err(|problem| Refusal::new(container, card.written, problem))?;
     }
     Ok(plan)
 }
 
+fn check_xclbins(place: Place, container: &Container, plan: &Plan, namespace: Namespace) -> Result<(), Problem> {
+    match (plan.xclbins.is_empty(), plan.holds_regions()) {
+        (true, true) => Ok(()),
+        (true, false) => {
+            let others = container.limits().iter().map(|(name, _)| &**name);
+            xclbins::granted(container, plan.asks.iter().map(|ask| &*ask.resolved).chain(others), namespace).map(drop)
+        }
+        (false, true) => Err(Problem::XclbinBesideRegion),
+        (false, false) if matches!(place, Place::Init(_)) => Err(Problem::InInitContainer),
+        (false, false) => Ok(()),
+    }
+}
+
 /// The container's FPGA limits, checked for everything that does not depend on the table.
-fn asks<'a>(container: &'a Container, domains: &GuardedDomains) -> Result<Vec<(Ask<'a>, Meaning<'a>)>, Refusal> {
+fn asks<'a>(container: &'a Container, vocabulary: &Vocabulary) -> Result<Vec<(Ask<'a>, Meaning<'a>)>, Refusal> {
     let count = |(name, Quantity(text)): &(Text, Quantity)| {
         quantity::count(text).map_err(|error| Refusal::new(container, name, Problem::Quantity(excerpt(text), error)))
     };
@@ -104,7 +140,7 @@ fn asks<'a>(container: &'a Container, domains: &GuardedDomains) -> Result<Vec<(A
     let mut total = 0u64;
     for limit in container.limits() {
         let written = &*limit.0;
-        let Some(meaning) = domains.meaning(written) else { continue };
+        let Some(meaning) = vocabulary.meaning(written) else { continue };
         let units = count(limit)?;
         total = total.saturating_add(units);
         if total > MAX_UNITS {
@@ -112,7 +148,7 @@ fn asks<'a>(container: &'a Container, domains: &GuardedDomains) -> Result<Vec<(A
         }
         asks.push((Ask { written, resolved: written.into(), units, has_request: false }, meaning));
     }
-    for request in container.requests().iter().filter(|(name, _)| domains.meaning(name).is_some()) {
+    for request in container.requests().iter().filter(|(name, _)| vocabulary.meaning(name).is_some()) {
         match asks.binary_search_by_key(&&*request.0, |(ask, _)| ask.written) {
             Ok(index) if asks[index].0.units == count(request)? => asks[index].0.has_request = true,
             _ => return Err(Refusal::new(container, &request.0, Problem::RequestWithoutEqualLimit)),
@@ -128,7 +164,7 @@ fn check_regions(
     namespace: Namespace,
 ) -> Result<Mode, (InterfaceId, Problem)> {
     if grants.is_empty() {
-        return match regions.iter().find(|(interface, _)| !namespace.allows_region(&Target::Region(*interface))) {
+        return match regions.iter().find(|(interface, _)| !namespace.grants(&Target::Region(*interface))) {
             Some((interface, _)) => Err((*interface, Problem::NoFpgaRegion)),
             None => Ok(Mode::RegionDevel),
         };
@@ -141,7 +177,7 @@ fn check_regions(
             return Err((interface, Problem::Variables(why)));
         }
     }
-    match grants.iter().find(|grant| !namespace.allows_region(&Target::Orchestrated(**grant))) {
+    match grants.iter().find(|grant| !namespace.grants(&Target::Orchestrated(**grant))) {
         Some(grant) => Err((grant.interface, Problem::NotGranted(Box::new(*grant)))),
         None => Ok(Mode::Region),
     }

@@ -7,19 +7,24 @@ mod container;
 mod patch;
 mod refusal;
 mod variables;
+mod xclbins;
 
 pub use self::{
     container::MAX_UNITS,
     patch::Operation,
     refusal::{Problem, Refusal},
+    xclbins::Xclbin,
 };
 use crate::{
     mapping::Grant,
     mode::Mode,
     pod::{Container, Place, Spec},
-    resource::GuardedDomains,
+    resource::Vocabulary,
     table::Namespace,
 };
+
+/// Bounds the size of a patch, since a few bytes of a pod can ask for hundreds of variables.
+pub const MAX_POD_UNITS: u64 = 1024;
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Translation {
@@ -29,11 +34,17 @@ pub struct Translation {
 }
 
 /// What the mutating webhook does.
-pub fn translate(spec: &Spec, namespace: Namespace, domains: &GuardedDomains) -> Result<Translation, Refusal> {
+pub fn translate(spec: &Spec, namespace: Namespace, vocabulary: &Vocabulary) -> Result<Translation, Refusal> {
     let mut patch = Vec::new();
-    let mut modes = Vec::new();
+    let (mut modes, mut units) = (Vec::new(), 0);
     for (place, container) in spec.containers() {
-        let plan = container::plan(place, container, namespace, domains)?;
+        let plan = container::plan(place, container, namespace, vocabulary)?;
+        for ask in &plan.asks {
+            units += ask.units;
+            if units > MAX_POD_UNITS {
+                return Err(Refusal::new(container, ask.written, Problem::TooManyUnitsInPod));
+            }
+        }
         patch::container(place, container, &plan, &mut patch);
         modes.extend(plan.mode.filter(|mode| !modes.contains(mode)));
     }
@@ -50,38 +61,49 @@ pub fn translate(spec: &Spec, namespace: Namespace, domains: &GuardedDomains) ->
 }
 
 /// What the validating webhook does, to the pod as every mutator left it.
-pub fn validate(spec: &Spec, namespace: Namespace, domains: &GuardedDomains) -> Result<(), Refusal> {
-    spec.containers().try_for_each(|(place, container)| holding(place, container, namespace, domains).map(drop))
+pub fn validate(spec: &Spec, namespace: Namespace, vocabulary: &Vocabulary) -> Result<(), Refusal> {
+    spec.containers().try_for_each(|(place, container)| translated(place, container, namespace, vocabulary).map(drop))
 }
 
-/// The regions that a translated container is entitled to.
+/// What a translated container is entitled to.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Holding {
     /// `None` if it holds nothing that depends on a mode.
     pub mode: Option<Mode>,
     /// In mode `region`, one for each unit.
     pub grants: Vec<Grant>,
+    pub xclbins: Vec<Xclbin>,
 }
 
-/// Checks one container of a pod that should already be translated.
-pub fn holding(
+/// Checks a container that is about to start. Its xclbins are checked whether or not their cards' domain is guarded.
+pub fn holding(place: Place, container: &Container, namespace: Namespace) -> Result<Holding, Refusal> {
+    let plan = translated(place, container, namespace, &Vocabulary::default())?;
+    let resources = container.limits().iter().map(|(name, _)| &**name);
+    let xclbins = match plan.holds_regions() {
+        true => Vec::new(),
+        false => xclbins::granted(container, resources, namespace)
+            .map_err(|problem| Refusal::new(container, "its xclbins", problem))?,
+    };
+    Ok(Holding { mode: plan.mode, grants: plan.written_grants, xclbins })
+}
+
+fn translated<'a>(
     place: Place,
-    container: &Container,
+    container: &'a Container,
     namespace: Namespace,
-    domains: &GuardedDomains,
-) -> Result<Holding, Refusal> {
-    let plan = container::plan(place, container, namespace, domains)?;
+    vocabulary: &Vocabulary,
+) -> Result<container::Plan<'a>, Refusal> {
+    let plan = container::plan(place, container, namespace, vocabulary)?;
     match plan.asks.iter().find(|ask| ask.is_renamed()) {
         Some(ask) => Err(Refusal::new(container, ask.written, Problem::Untranslated)),
-        None => Ok(Holding { mode: plan.mode, grants: plan.written_grants }),
+        None => Ok(plan),
     }
 }
 
-/// The resources of a pod that the table has a say in, without repeats.
-pub fn governed_resources<'a>(spec: &'a Spec, domains: &GuardedDomains) -> Vec<&'a str> {
+/// The resources of a pod that the table may have a say in, without repeats.
+pub fn extended_resources<'a>(spec: &'a Spec) -> Vec<&'a str> {
     let limits = spec.containers().flat_map(|(_, container)| container.limits());
-    let mut resources: Vec<_> =
-        limits.map(|(name, _)| &**name).filter(|name| domains.meaning(name).is_some()).collect();
+    let mut resources: Vec<_> = limits.map(|(name, _)| &**name).filter(|name| name.contains('/')).collect();
     resources.sort_unstable();
     resources.dedup();
     resources

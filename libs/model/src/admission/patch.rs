@@ -60,9 +60,10 @@ fn environment(base: &str, container: &Container, plan: &Plan, patch: &mut Vec<O
     let added = (plan.written_grants.len() + 1..)
         .zip(&plan.new_grants)
         .flat_map(|(unit, grant)| variables::of_grant(unit, grant))
+        .chain((1..).zip(&plan.xclbins).map(|(unit, digest)| variables::of_xclbin(unit, digest)))
         .map(|(name, value)| json!({"name": name, "value": value}));
     let Some(env) = &container.env else {
-        if !plan.new_grants.is_empty() {
+        if !(plan.new_grants.is_empty() && plan.xclbins.is_empty()) {
             patch.push(Operation::Add { path: [base, "/env"].concat(), value: added.collect() });
         }
         return;

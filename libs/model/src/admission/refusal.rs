@@ -1,7 +1,9 @@
 //! Why a pod is refused, and how to tell its author.
 
-use super::MAX_UNITS;
-use crate::{excerpt, mapping::Grant, mode::Mode, pod::Container, quantity::QuantityError, table::Namespace};
+use super::{MAX_POD_UNITS, MAX_UNITS};
+use crate::{
+    excerpt, id::Digest, mapping::Grant, mode::Mode, pod::Container, quantity::QuantityError, table::Namespace,
+};
 
 const SUGGESTIONS: usize = 5;
 
@@ -16,6 +18,12 @@ pub struct Refusal {
 pub enum Problem {
     #[error("no mapping has this name")]
     UnknownName,
+    #[error("the name is ambiguous, because the catalogs {0} and {1} define it differently")]
+    Ambiguous(Box<str>, Box<str>),
+    #[error("no mapping grants the xclbin {0} for this container's cards")]
+    XclbinNotGranted(Digest),
+    #[error("one container cannot have both an xclbin and a region")]
+    XclbinBesideRegion,
     #[error("no mapping resolves to this hardware name; ask for a mapping's name instead")]
     HardwareNotMapped,
     #[error("a region without FPGA_AFU_<n> variables is for development, and no FpgaRegion names this interface")]
@@ -27,16 +35,18 @@ pub enum Problem {
     #[error("it needs mode {1}, while another of the container's resources needs {0}, and no node serves two modes")]
     MixedModes(Mode, Mode),
     #[error(
-        "a plain init container cannot hold a region, because kubelet does not reveal who holds it; \
+        "a plain init container cannot hold a region or an xclbin, because kubelet does not reveal who holds it; \
          use a sidecar (restartPolicy: Always) or an app container"
     )]
-    RegionInInitContainer,
+    InInitContainer,
     #[error("the count {0:?} {1}")]
     Quantity(String, QuantityError),
     #[error("its request needs a limit of the same count")]
     RequestWithoutEqualLimit,
     #[error("a container may ask for at most {MAX_UNITS} units")]
     TooManyUnits,
+    #[error("a pod may ask for at most {MAX_POD_UNITS} units")]
+    TooManyUnitsInPod,
     #[error("the name was not translated, so it was added after Gatefold's mutating webhook had run")]
     Untranslated,
 }
@@ -49,12 +59,10 @@ impl Refusal {
     /// Whether a more recent table could admit the pod.
     pub fn depends_on_table(&self) -> bool {
         use Problem::*;
-        match self.problem {
-            UnknownName | HardwareNotMapped | NoFpgaRegion | NotGranted(_) | MixedModes(..) | RegionInInitContainer => {
-                true
-            }
-            Variables(_) | Quantity(..) | RequestWithoutEqualLimit | TooManyUnits | Untranslated => false,
-        }
+        !matches!(
+            self.problem,
+            Variables(_) | Quantity(..) | RequestWithoutEqualLimit | TooManyUnits | TooManyUnitsInPod | Untranslated
+        )
     }
 
     /// The message for the pod's author, with the nearest names that `namespace` does have.
@@ -63,7 +71,7 @@ impl Refusal {
         let Self { container, resource, problem } = self;
         let place = excerpt(namespace.name);
         let message = format!("container {container:?} cannot have {resource} in namespace {place:?}: {problem}");
-        if !matches!(problem, UnknownName | HardwareNotMapped | NoFpgaRegion | NotGranted(_)) {
+        if !matches!(problem, UnknownName | HardwareNotMapped | NoFpgaRegion | NotGranted(_) | XclbinNotGranted(_)) {
             return message;
         }
         let name = resource.split_once('/').map_or(&**resource, |(_, name)| name);

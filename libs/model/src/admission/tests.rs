@@ -3,6 +3,8 @@ use serde_json::{Value, json};
 use super::*;
 use crate::{id::Digest, mapping::Target, pod::Pod, samples::*, table::Table};
 
+pub const V80: &str = "cards.gatefold.dev/v80";
+
 pub fn table() -> Table {
     let mut table = Table::default();
     for (namespace, name, target) in [
@@ -13,25 +15,28 @@ pub fn table() -> Table {
         ("team", "old", Target::Orchestrated(Grant { interface: interface(DCP10), ..grant(NLB3) })),
         ("team", "pinned", Target::Orchestrated(Grant { digest: Some(Digest([7; 32])), ..grant(NLB3) })),
         ("team", "devel", Target::Region(interface(DCP12))),
+        ("team", "v80", Target::alias(V80).unwrap()),
+        ("team", "also0", Target::alias(AF_NLB0).unwrap()),
+        ("team", "vadd", Target::xclbin(V80, Digest([9; 32])).unwrap()),
         ("tenant", "nlb0", Target::Orchestrated(grant(NLB0))),
         ("tenant", "pinned", Target::Orchestrated(Grant { digest: Some(Digest([7; 32])), ..grant(NLB3) })),
     ] {
-        table.set(namespace, name, Some(target.into()));
+        table.namespaces.set(namespace, name, Some(target.into()));
     }
     table
 }
 
 /// The pod as the mutating webhook leaves it, once the validating one has agreed.
 pub fn admit(namespace: &str, pod: &Value) -> Result<Value, String> {
-    let (table, domains) = (table(), GuardedDomains::default());
+    let (table, vocabulary) = (table(), Vocabulary::default());
     let namespace = table.namespace(namespace);
     let text = pod.to_string();
     let view: Pod = serde_json::from_str(&text).unwrap();
-    let patch = translate(&view.spec, namespace, &domains).map_err(|refusal| refusal.explain(namespace))?.patch;
+    let patch = translate(&view.spec, namespace, &vocabulary).map_err(|refusal| refusal.explain(namespace))?.patch;
     let mut patched = pod.clone();
     json_patch::patch(&mut patched, &serde_json::from_value::<json_patch::Patch>(json!(patch)).unwrap()).unwrap();
     let text = patched.to_string();
-    assert_eq!(validate(&serde_json::from_str::<Pod>(&text).unwrap().spec, namespace, &domains), Ok(()));
+    assert_eq!(validate(&serde_json::from_str::<Pod>(&text).unwrap().spec, namespace, &vocabulary), Ok(()));
     Ok(patched)
 }
 
@@ -154,7 +159,7 @@ fn one_container_cannot_mix_modes_and_a_pod_that_does_is_warned() {
     let containers = [container(&[("loaded0", "1")], &[]), container(&[("nlb0", "1")], &[])];
     let text = json!({"spec": {"containers": containers}}).to_string();
     let pod: Pod = serde_json::from_str(&text).unwrap();
-    let warning = translate(&pod.spec, table().namespace("team"), &GuardedDomains::default()).unwrap().warning;
+    let warning = translate(&pod.spec, table().namespace("team"), &Vocabulary::default()).unwrap().warning;
     assert!(warning.unwrap().contains("af and region"));
 }
 
@@ -210,6 +215,42 @@ fn the_other_mode_is_ruled_out_in_every_term_that_selects_a_node() {
 fn the_validator_refuses_a_name_that_a_later_mutator_added() {
     let text = pod(container(&[("nlb0", "1")], &[])).to_string();
     let pod: Pod = serde_json::from_str(&text).unwrap();
-    let refusal = validate(&pod.spec, table().namespace("team"), &GuardedDomains::default()).unwrap_err();
+    let refusal = validate(&pod.spec, table().namespace("team"), &Vocabulary::default()).unwrap_err();
     assert_eq!(refusal.problem, Problem::Untranslated);
+}
+
+#[test]
+fn a_pod_cannot_multiply_the_limit_by_its_containers() {
+    let pod = |containers| json!({"spec": {"containers": vec![container(&[("nlb0", "256")], &[]); containers]}});
+    assert!(admit("team", &pod(4)).is_ok());
+    assert!(admit("team", &pod(5)).unwrap_err().ends_with("a pod may ask for at most 1024 units"));
+}
+
+#[test]
+fn an_alias_needs_a_mode_only_if_its_resource_does() {
+    let granted = [("FPGA_REGION_1", DCP12), ("FPGA_AFU_1", NLB0)];
+    assert_eq!(translated(&[("v80", "1"), ("nlb0", "1")], &[]), container(&[(V80, "1"), (REGION, "1")], &granted));
+    assert!(refused("team", &[("also0", "1"), ("nlb0", "1")], &[]).contains("no node serves two modes"));
+    for resource in [REGION, "gatefold.dev/nlb0", "fpga.intel.com/nlb0", "intel.com/fpga-nlb0", "cpu"] {
+        assert!(Target::alias(resource).is_err(), "{resource}");
+    }
+}
+
+#[test]
+fn an_xclbin_is_pinned_for_each_unit_and_cannot_be_forged() {
+    let (granted, forged) = (Digest([9; 32]).to_string(), Digest([7; 32]).to_string());
+    let pinned = [("FPGA_BITSTREAM_1", &*granted), ("FPGA_BITSTREAM_2", &granted)];
+    assert_eq!(translated(&[("vadd", "2")], &[("FPGA_BITSTREAM_1", &forged)]), container(&[(V80, "2")], &pinned));
+    for name in ["v80", V80] {
+        assert!(
+            refused("team", &[(name, "1")], &[("FPGA_BITSTREAM_1", &forged)]).contains("no mapping grants the xclbin")
+        );
+    }
+    assert!(refused("team", &[("vadd", "1"), ("nlb0", "1")], &[]).contains("both an xclbin and a region"));
+
+    let text = pod(container(&[("amd.com/unguarded", "1")], &pinned)).to_string();
+    let pod: Pod = serde_json::from_str(&text).unwrap();
+    let (place, container) = pod.spec.containers().next().unwrap();
+    let refusal = holding(place, container, table().namespace("team")).unwrap_err();
+    assert_eq!(refusal.problem, Problem::XclbinNotGranted(Digest([9; 32])));
 }

@@ -2,7 +2,12 @@
 
 use std::{collections::BTreeMap, str::FromStr};
 
-use crate::{excerpt, id::IdError, mapping::Grant, pod::Container};
+use crate::{
+    excerpt,
+    id::{Digest, IdError},
+    mapping::Grant,
+    pod::Container,
+};
 
 const REGION: &str = "FPGA_REGION_";
 const AFU: &str = "FPGA_AFU_";
@@ -23,17 +28,14 @@ pub fn of_grant(unit: usize, grant: &Grant) -> impl Iterator<Item = (String, Str
         .map(move |(prefix, value)| (format!("{prefix}{unit}"), value))
 }
 
+pub fn of_xclbin(unit: usize, digest: &Digest) -> (String, String) {
+    (format!("{BITSTREAM}{unit}"), digest.to_string())
+}
+
 /// Reads the grants that a container states. Only the form that translation writes is accepted, so that the workload
 /// cannot be told anything other than what was checked.
 pub fn grants(container: &Container) -> Result<Vec<Grant>, String> {
-    let mut unread = BTreeMap::new();
-    for variable in container.env.iter().flatten().filter(|variable| is_reserved(&variable.name)) {
-        let value = variable.value.as_deref().filter(|_| variable.value_from.is_none());
-        let value = value.ok_or_else(|| format!("{} must have a literal value", excerpt(&variable.name)))?;
-        if unread.insert(&*variable.name, value).is_some() {
-            return Err(format!("{} is set twice", excerpt(&variable.name)));
-        }
-    }
+    let mut unread = literals(container)?;
     let mut grants = Vec::new();
     while let Some(interface) = take(&mut unread, REGION, grants.len() + 1)? {
         let unit = grants.len() + 1;
@@ -44,6 +46,32 @@ pub fn grants(container: &Container) -> Result<Vec<Grant>, String> {
         Some(name) => Err(format!("{} belongs to no unit, as {REGION}{} is not set", excerpt(name), grants.len() + 1)),
         None => Ok(grants),
     }
+}
+
+/// Reads the digests that a container without regions states.
+pub fn digests(container: &Container) -> Result<Vec<Digest>, String> {
+    let (mut unread, mut digests) = (literals(container)?, Vec::new());
+    while let Some(digest) = take(&mut unread, BITSTREAM, digests.len() + 1)? {
+        digests.push(digest);
+    }
+    match unread.keys().find(|name| name.starts_with(BITSTREAM)) {
+        Some(name) => {
+            Err(format!("{} belongs to no unit, as {BITSTREAM}{} is not set", excerpt(name), digests.len() + 1))
+        }
+        None => Ok(digests),
+    }
+}
+
+fn literals<'a>(container: &'a Container) -> Result<BTreeMap<&'a str, &'a str>, String> {
+    let mut unread = BTreeMap::new();
+    for variable in container.env.iter().flatten().filter(|variable| is_reserved(&variable.name)) {
+        let value = variable.value.as_deref().filter(|_| variable.value_from.is_none());
+        let value = value.ok_or_else(|| format!("{} must have a literal value", excerpt(&variable.name)))?;
+        if unread.insert(&*variable.name, value).is_some() {
+            return Err(format!("{} is set twice", excerpt(&variable.name)));
+        }
+    }
+    Ok(unread)
 }
 
 fn take<T: FromStr<Err = IdError>>(

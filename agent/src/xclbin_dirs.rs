@@ -1,0 +1,55 @@
+//! The directories through which containers get their xclbins. Each allocation has its own.
+
+use std::{
+    collections::BTreeMap,
+    fs::{self, Permissions},
+    io::{self, ErrorKind},
+    os::unix::fs::PermissionsExt,
+    path::{Path, PathBuf},
+};
+
+use gatefold_model::ledger::Ledger;
+
+pub struct XclbinDirs {
+    root: PathBuf,
+    /// The same place as the container runtime sees it.
+    host_root: PathBuf,
+}
+
+impl XclbinDirs {
+    pub fn new(state_dir: &Path, host_state_dir: &Path) -> Self {
+        Self { root: state_dir.join("xclbins"), host_root: host_state_dir.join("xclbins") }
+    }
+
+    pub fn new_name() -> String {
+        format!("{:016x}", fastrand::u64(..))
+    }
+
+    pub fn host_path(&self, name: &str) -> PathBuf {
+        self.host_root.join(name)
+    }
+
+    /// Makes the directory hold `<unit>.xclbin` for each of `files`, and nothing else.
+    pub fn fill(&self, name: &str, files: &BTreeMap<u32, &Path>) -> io::Result<()> {
+        let directory = self.root.join(name);
+        fs::create_dir_all(&directory)?;
+        fs::set_permissions(&directory, Permissions::from_mode(0o755))?;
+        fs::read_dir(&directory)?.try_for_each(|entry| fs::remove_file(entry?.path()))?;
+        files.iter().try_for_each(|(unit, file)| fs::hard_link(file, directory.join(format!("{unit}.xclbin"))))
+    }
+
+    /// Removes the directories of allocations that have ended.
+    pub fn sweep(&self, ledger: &Ledger) -> io::Result<()> {
+        let entries = match fs::read_dir(&self.root) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
+            entries => entries?,
+        };
+        for entry in entries {
+            let entry = entry?;
+            if ledger.allocations.values().all(|held| held.xclbin_dir.as_deref() != entry.file_name().to_str()) {
+                fs::remove_dir_all(entry.path())?;
+            }
+        }
+        Ok(())
+    }
+}

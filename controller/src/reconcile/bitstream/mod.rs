@@ -1,0 +1,139 @@
+//! The status of a `Bitstream`, which is what makes it a mapping.
+//!
+//! Registries are slow and may hang, so each object has a task of its own for that. This job only records its findings.
+
+mod history;
+mod pulls;
+
+use anyhow::Result;
+use gatefold_crds::{Bitstream, BitstreamStatus, Prefetch, Superseded, Version, condition::Readiness};
+use gatefold_model::declaration::Kind;
+use k8s_openapi::{apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp};
+use kube::Client;
+
+use self::pulls::Findings;
+pub use self::pulls::Pulls;
+use super::{Job, Subject, mapping, write_status};
+use crate::{
+    registry_access::Failure,
+    state::{
+        State,
+        tables::{Key, Tables},
+    },
+};
+
+/// Whether the last attempt to follow `spec.image` succeeded. `Ready` can be true without it.
+const FETCHED: &str = "Fetched";
+const MAX_HISTORY: usize = 64;
+
+pub fn prefetching(tables: &Tables) -> impl Iterator<Item = Job> {
+    let with_pools = tables.bitstreams.iter().filter(|(_, bitstream)| !bitstream.spec.pools.is_empty());
+    with_pools.map(|(key, _)| Job::Mapping(Kind::Bitstream, key.clone()))
+}
+
+pub async fn reconcile(client: &Client, state: &State, pulls: &Pulls, key: &Key) -> Result<()> {
+    let assessed = mapping::assess(state, Kind::Bitstream, key);
+    let Some(((entry, counts, as_mapping), bitstream)) =
+        assessed.clone().zip(assessed.and_then(|(entry, ..)| entry.bitstream))
+    else {
+        pulls.stop(key);
+        return mapping::reconcile::<Bitstream>(client, state, Kind::Bitstream, key).await;
+    };
+    let (old, now) = (bitstream.status.clone().unwrap_or_default(), Timestamp::now());
+    let mut new = BitstreamStatus { mapping: counts, prefetch: prefetch(state, &bitstream), ..old.clone() };
+    let fetched = record(&mut new, &bitstream, pulls.findings(key, &bitstream), now);
+
+    let (generation, previous) = (entry.revision.generation, &old.mapping.conditions);
+    new.mapping.conditions = match fetched {
+        // A new file changes the mapping, so the conditions wait for the pass that this write brings about.
+        _ if new.current != old.current => previous.clone(),
+        // A new leader has yet to look, and the last one's word still stands.
+        None if previous.iter().any(|condition| condition.observed_generation == generation) => previous.clone(),
+        fetched => {
+            let fetched = fetched.unwrap_or_else(|| Readiness::unknown("Fetching", "the registry is being asked"));
+            let follows_spec = new.current.is_some() && new.observed_image.as_ref() == Some(&bitstream.spec.image);
+            let ready = if follows_spec { as_mapping } else { fetched.clone() };
+            [ready.conditions(generation, previous, now), vec![fetched.condition(FETCHED, generation, previous, now)]]
+                .concat()
+        }
+    };
+    write_status(client, Subject::of::<Bitstream>(&key.namespace, &key.name, &entry.revision), &old, &new).await
+}
+
+/// Puts the findings into the status. Returns the `Fetched` condition, if there is anything to say yet.
+fn record(
+    status: &mut BitstreamStatus,
+    bitstream: &Bitstream,
+    findings: Findings,
+    now: Timestamp,
+) -> Option<Readiness> {
+    status.history.retain(|superseded| !findings.unused.contains(superseded));
+    if bitstream.spec.suspend {
+        return Some(Readiness::no("Suspended", "spec.suspend is set, so the registry is not asked"));
+    }
+    Some(match findings.latest?.and_then(|version| advance(status, version, now)) {
+        Ok(()) => {
+            status.observed_image = Some(bitstream.spec.image.clone());
+            Readiness::yes("UpToDate", "the file is the one that spec.image names")
+        }
+        Err(Failure { reason, message }) if status.current.is_some() => {
+            Readiness::no(reason, format!("{message}. The last good file stays in use"))
+        }
+        Err(Failure { reason, message }) => Readiness::no(reason, message),
+    })
+}
+
+fn advance(status: &mut BitstreamStatus, version: Version, now: Timestamp) -> Result<(), Failure> {
+    if status.history.iter().filter(|superseded| superseded.version.digest != version.digest).count() >= MAX_HISTORY
+        && status.current.as_ref().is_some_and(|current| current.digest != version.digest)
+    {
+        return Err(Failure::new(
+            "HistoryFull",
+            format!("{MAX_HISTORY} earlier files may still be in use, so no further one is taken up"),
+        ));
+    }
+    let digest = version.digest;
+    status.history.retain(|superseded| superseded.version.digest != digest);
+    if let Some(version) = status.current.replace(version).filter(|previous| previous.digest != digest) {
+        status.history.insert(0, Superseded { version, superseded_at: Time(now) });
+    }
+    Ok(())
+}
+
+fn prefetch(state: &State, bitstream: &Bitstream) -> Option<Prefetch> {
+    let digest = bitstream.current().filter(|_| !bitstream.spec.pools.is_empty())?.digest;
+    let mut prefetch = Prefetch::default();
+    for view in state.fleet.views().values() {
+        let pool = view.node.as_ref().and_then(|node| node.pool());
+        if let Some(status) = view.status().filter(|_| bitstream.spec.pools.iter().any(|named| Some(&**named) == pool))
+        {
+            prefetch.nodes += 1;
+            prefetch.cached_nodes += u32::from(status.prefetched.contains(&digest));
+        }
+    }
+    Some(prefetch)
+}
+
+#[cfg(test)]
+mod tests {
+    use gatefold_model::id::Digest;
+
+    use super::*;
+
+    fn move_to(status: &mut BitstreamStatus, file: u8) -> Result<Vec<u8>, &'static str> {
+        let (digest, resolved_image, format) = (Digest([file; 32]), String::new(), "GBS".to_owned());
+        let version = Version { digest, resolved_image, format, interface_id: None, afu_id: None, size: 1 };
+        advance(status, version, Timestamp::UNIX_EPOCH).map_err(|failure| failure.reason)?;
+        Ok(status.history.iter().map(|superseded| superseded.version.digest.0[0]).collect())
+    }
+
+    #[test]
+    fn history_holds_each_superseded_file_once_and_never_drops_one_to_make_room() {
+        let mut status = BitstreamStatus::default();
+        let histories = [1, 1, 2, 3, 1].map(|file| move_to(&mut status, file).unwrap());
+        assert_eq!(histories, [vec![], vec![], vec![1], vec![2, 1], vec![3, 2]]);
+        assert_eq!((4..=65).filter_map(|file| move_to(&mut status, file).ok()).last().unwrap().len(), MAX_HISTORY);
+        assert_eq!(move_to(&mut status, 66), Err("HistoryFull"));
+        assert!(move_to(&mut status, 65).is_ok() && move_to(&mut status, 2).is_ok());
+    }
+}

@@ -1,0 +1,66 @@
+//! How to reach a `Bitstream`'s registry. Its Secrets are read when they are needed, and are never kept.
+
+use gatefold_bitstream::registry::{self, Access, Credential, Reference};
+use gatefold_crds::{Bitstream, SecretRef};
+use k8s_openapi::api::core::v1::Secret;
+use kube::{Api, Client, ResourceExt};
+
+/// The ClusterRole that the chart ships for this.
+const READER_ROLE: &str = "gatefold-pull-secret-reader";
+
+/// Why a file cannot be fetched, as a condition puts it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Failure {
+    pub reason: &'static str,
+    pub message: String,
+}
+
+impl Failure {
+    pub fn new(reason: &'static str, message: impl ToString) -> Self {
+        Self { reason, message: message.to_string() }
+    }
+}
+
+impl From<registry::Error> for Failure {
+    fn from(error: registry::Error) -> Self {
+        Self::new(error.reason(), error)
+    }
+}
+
+pub fn reference(image: &str) -> Result<Reference, Failure> {
+    image.parse().map_err(|error| Failure::new("Invalid", error))
+}
+
+pub async fn access(client: &Client, bitstream: &Bitstream, reference: &Reference) -> Result<Access, Failure> {
+    let secrets = Api::namespaced(client.clone(), &bitstream.namespace().unwrap_or_default());
+    let mut access = Access { credential: None, ca_pem: None, plain_http: bitstream.spec.plain_http };
+    if let Some(secret) = &bitstream.spec.pull_secret_ref {
+        let config = value(&secrets, secret, ".dockerconfigjson").await?;
+        let missing = || {
+            Failure::new(
+                "Unauthorized",
+                format!("the Secret {} has no login for {}", secret.name, reference.registry()),
+            )
+        };
+        access.credential = Some(Credential::from_docker_config(&config, reference.registry())?.ok_or_else(missing)?);
+    }
+    if let Some(secret) = &bitstream.spec.ca_secret_ref {
+        access.ca_pem = Some(value(&secrets, secret, "ca.crt").await?);
+    }
+    Ok(access)
+}
+
+async fn value(secrets: &Api<Secret>, SecretRef { name }: &SecretRef, key: &str) -> Result<Vec<u8>, Failure> {
+    let secret = secrets.get(name).await.map_err(|error| match error {
+        kube::Error::Api(status) if status.is_forbidden() => Failure::new(
+            "SecretForbidden",
+            format!("the controller may not read the Secret {name}; bind it to the ClusterRole {READER_ROLE} in this namespace"),
+        ),
+        kube::Error::Api(status) if status.is_not_found() => Failure::new("SecretNotFound", format!("there is no Secret {name}")),
+        // Such an error quotes the data.
+        kube::Error::SerdeError(_) => Failure::new("Invalid", format!("the Secret {name} cannot be read")),
+        error => Failure::new("Unreachable", format!("cannot read the Secret {name}: {error}")),
+    })?;
+    let value = secret.data.and_then(|mut data| data.remove(key));
+    value.map(|value| value.0).ok_or_else(|| Failure::new("Invalid", format!("the Secret {name} has no key {key}")))
+}

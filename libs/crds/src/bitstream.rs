@@ -1,0 +1,175 @@
+//! A function that comes from an OCI registry.
+
+use gatefold_model::{
+    declaration::Kind,
+    id::{AfuId, Digest, InterfaceId},
+    mapping::{Grant, Target},
+};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use kube::{CustomResource, KubeSchema};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::{Mapping, MappingStatus, schema};
+
+/// Where the file is.
+#[derive(Clone, Debug, PartialEq, CustomResource, KubeSchema, Serialize, Deserialize)]
+#[kube(group = "gatefold.dev", version = "v1alpha1", kind = "Bitstream", namespaced)]
+#[kube(status = "BitstreamStatus", category = "gatefold")]
+#[kube(
+    doc = "Lets the pods of its namespace ask, by this object's name, for a function that nodes fetch from a registry."
+)]
+#[kube(validation = schema::mapping_name_rule())]
+#[kube(
+    printcolumn = r#"{"name": "Image", "type": "string", "jsonPath": ".spec.image"}"#,
+    printcolumn = r#"{"name": "Ready", "type": "string", "jsonPath": ".status.conditions[?(@.type=='Ready')].status"}"#,
+    printcolumn = r#"{"name": "Reason", "type": "string", "jsonPath": ".status.conditions[?(@.type=='Ready')].reason"}"#,
+    printcolumn = r#"{"name": "Devices", "type": "integer", "jsonPath": ".status.matchingDevices"}"#,
+    printcolumn = r#"{"name": "Digest", "type": "string", "jsonPath": ".status.digest", "priority": 1}"#,
+    printcolumn = r#"{"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"}"#
+)]
+#[serde(rename_all = "camelCase")]
+pub struct BitstreamSpec {
+    /// An artifact whose one layer is the file, by tag or by @ and its manifest's digest.
+    #[schemars(
+        length(max = 512),
+        regex(pattern = r"^[^/\s@]+/[a-z0-9][-a-z0-9._/]*(:[\w][-\w.]{0,127})?(@sha256:[0-9a-f]{64})?$")
+    )]
+    pub image: String,
+    /// A Secret of type kubernetes.io/dockerconfigjson.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pull_secret_ref: Option<SecretRef>,
+    /// A Secret whose key ca.crt holds the registry's CA.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ca_secret_ref: Option<SecretRef>,
+    /// Reach the registry without TLS.
+    #[serde(default, rename = "plainHTTP")]
+    pub plain_http: bool,
+    /// How often a tag is resolved again, such as 30s, 10m or 1h30m.
+    #[serde(default = "default_interval")]
+    #[schemars(length(max = 24), regex(pattern = "^([0-9]{1,5}[hms])+$"))]
+    #[x_kube(validation = Rule::new("!self.matches('^(0+[hms])+$')").message("must be at least 1s"))]
+    pub interval: String,
+    /// Stop contacting the registry. The current digest stays in use.
+    #[serde(default)]
+    pub suspend: bool,
+    /// The nodes of these pools fetch the file ahead of any pod.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 64), inner(length(min = 1, max = 63)), extend("x-kubernetes-list-type" = "set"))]
+    pub pools: Vec<String>,
+    /// For an xclbin, and only then: the resource of the cards that it is for.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(regex(pattern = schema::RESOURCE_PATTERN))]
+    #[x_kube(validation = schema::card_resource_rule())]
+    pub resource: Option<String>,
+}
+
+fn default_interval() -> String {
+    "10m".to_owned()
+}
+
+/// A Secret in the same namespace.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct SecretRef {
+    #[schemars(length(max = 253), regex(pattern = "^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$"))]
+    pub name: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct BitstreamStatus {
+    /// The file that new pods get. It stays when a later attempt to fetch one fails.
+    #[serde(flatten)]
+    pub current: Option<Version>,
+    /// The spec.image that led to that file.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub observed_image: Option<String>,
+    /// Earlier files, newest first. Each stays, and its pods can start, for as long as an unfinished pod uses it.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub history: Vec<Superseded>,
+    /// How far the pools have come with fetching the file.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub prefetch: Option<Prefetch>,
+    #[serde(flatten)]
+    pub mapping: MappingStatus,
+}
+
+/// One file, as read from its content.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Version {
+    /// The digest of the file.
+    pub digest: Digest,
+    /// The artifact by the digest of its manifest. Put this in spec.image to pin it.
+    pub resolved_image: String,
+    /// GBS, AOCX or XCLBIN.
+    pub format: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub interface_id: Option<InterfaceId>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub afu_id: Option<AfuId>,
+    /// In bytes.
+    pub size: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Superseded {
+    #[serde(flatten)]
+    pub version: Version,
+    pub superseded_at: Time,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Prefetch {
+    /// The nodes with cards in spec.pools.
+    pub nodes: u32,
+    /// How many of them have the current file.
+    pub cached_nodes: u32,
+}
+
+impl Version {
+    pub fn target(&self, spec: &BitstreamSpec) -> Result<Target, String> {
+        match (self.interface_id.zip(self.afu_id), &spec.resource) {
+            (Some((interface, afu)), None) => {
+                Ok(Target::Orchestrated(Grant { interface, afu, digest: Some(self.digest) }))
+            }
+            (None, Some(resource)) => Target::xclbin(resource, self.digest).map_err(|error| error.to_string()),
+            (Some(_), Some(_)) => {
+                Err(format!("spec.resource is only for an xclbin, and this file is a {}", self.format))
+            }
+            (None, None) => {
+                Err("the file is an xclbin, so spec.resource must name the cards that it is for".to_owned())
+            }
+        }
+    }
+}
+
+impl Bitstream {
+    pub fn current(&self) -> Option<&Version> {
+        self.status.as_ref()?.current.as_ref()
+    }
+
+    /// The current file, then those that admitted pods may still need.
+    pub fn versions(&self) -> impl Iterator<Item = &Version> {
+        let history = self.status.iter().flat_map(|status| &status.history);
+        self.current().into_iter().chain(history.map(|superseded| &superseded.version))
+    }
+}
+
+impl Mapping for Bitstream {
+    const KIND: Kind = Kind::Bitstream;
+
+    fn target(&self) -> Result<Target, String> {
+        self.current().ok_or("its file has not been fetched yet")?.target(&self.spec)
+    }
+
+    fn mapping_status(&self) -> Option<&MappingStatus> {
+        self.status.as_ref().map(|status| &status.mapping)
+    }
+
+    fn into_bitstream(self) -> Option<Bitstream> {
+        Some(self)
+    }
+}

@@ -1,0 +1,186 @@
+//! The mappings of one namespace or catalog, indexed by what they give access to.
+
+use std::{
+    borrow::Borrow,
+    collections::{BTreeMap, HashMap},
+    hash::Hash,
+    ops::Bound::{Excluded, Included, Unbounded},
+    sync::Arc,
+};
+
+use crate::mapping::Target;
+
+#[derive(Debug, Default, PartialEq)]
+pub struct Scope {
+    names: BTreeMap<Box<str>, Arc<Target>>,
+    /// How many names give each target that a container's variables must match.
+    grants: HashMap<Arc<Target>, u32>,
+    /// How many names give each resource that is not a region.
+    resources: HashMap<Arc<str>, u32>,
+}
+
+fn count_down<K: Borrow<Q> + Eq + Hash, Q: Eq + Hash + ?Sized>(counts: &mut HashMap<K, u32>, key: &Q) {
+    match counts.get_mut(key) {
+        Some(count) if *count > 1 => *count -= 1,
+        _ => drop(counts.remove(key)),
+    }
+}
+
+fn is_grant(target: &Target) -> bool {
+    !matches!(target, Target::Preprogrammed { .. } | Target::Alias(_))
+}
+
+impl Scope {
+    pub fn get(&self, name: &str) -> Option<&Arc<Target>> {
+        self.names.get(name)
+    }
+
+    pub fn len(&self) -> usize {
+        self.names.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.names.is_empty()
+    }
+
+    /// The mappings that sort after `name`, in order. An empty name gives them all.
+    pub fn after<'a>(&'a self, name: &str) -> impl Iterator<Item = (&'a str, &'a Arc<Target>)> + use<'a> {
+        self.names.range::<str, _>((Excluded(name), Unbounded)).map(|(name, target)| (&**name, target))
+    }
+
+    /// The mappings that sort before `name`, backwards.
+    pub(crate) fn before<'a>(&'a self, name: &str) -> impl Iterator<Item = (&'a str, &'a Arc<Target>)> + use<'a> {
+        self.names.range::<str, _>((Unbounded, Excluded(name))).rev().map(|(name, target)| (&**name, target))
+    }
+
+    pub(crate) fn grants(&self, target: &Target) -> bool {
+        self.grants.contains_key(target)
+    }
+
+    pub(crate) fn allows_resource(&self, resource: &str) -> bool {
+        self.resources.contains_key(resource)
+    }
+
+    fn set(&mut self, name: &str, target: Option<Arc<Target>>) -> Option<Arc<Target>> {
+        let old = match target {
+            Some(target) => {
+                let shared = self.index(target);
+                self.names.insert(name.into(), shared)
+            }
+            None => self.names.remove(name),
+        }?;
+        if let Some(resource) = old.plain_resource() {
+            count_down(&mut self.resources, &**resource);
+        }
+        if is_grant(&old) {
+            count_down(&mut self.grants, &*old);
+        }
+        Some(old)
+    }
+
+    /// Returns the copy of the target that its names share.
+    fn index(&mut self, target: Arc<Target>) -> Arc<Target> {
+        if let Some(resource) = target.plain_resource() {
+            *self.resources.entry(resource.clone()).or_default() += 1;
+        }
+        if !is_grant(&target) {
+            return target;
+        }
+        let entry = self.grants.entry(target);
+        let shared = entry.key().clone();
+        *entry.or_default() += 1;
+        shared
+    }
+}
+
+/// Scopes by name. An empty one is not kept.
+#[derive(Debug, Default, PartialEq)]
+pub struct Scopes {
+    by_name: BTreeMap<Box<str>, Scope>,
+    len: usize,
+}
+
+impl Scopes {
+    /// Returns what the name stood for before.
+    pub fn set(&mut self, scope: &str, name: &str, target: Option<Arc<Target>>) -> Option<Arc<Target>> {
+        let mappings = self.by_name.entry(scope.into()).or_default();
+        self.len -= mappings.len();
+        let old = mappings.set(name, target);
+        self.len += mappings.len();
+        if mappings.is_empty() {
+            self.by_name.remove(scope);
+        }
+        old
+    }
+
+    pub fn get(&self, scope: &str) -> Option<&Scope> {
+        self.by_name.get(scope)
+    }
+
+    pub fn target(&self, scope: &str, name: &str) -> Option<&Arc<Target>> {
+        self.get(scope)?.get(name)
+    }
+
+    /// The mappings of one scope, in order.
+    pub fn members<'a>(&'a self, scope: &str) -> impl Iterator<Item = (&'a str, &'a Arc<Target>)> + use<'a> {
+        self.get(scope).into_iter().flat_map(|scope| scope.after(""))
+    }
+
+    /// The number of mappings.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// The mappings that sort after `(scope, name)`, in order. Two empty strings give them all.
+    pub fn after<'a>(
+        &'a self,
+        scope: &'a str,
+        name: &'a str,
+    ) -> impl Iterator<Item = (&'a str, &'a str, &'a Arc<Target>)> {
+        self.by_name.range::<str, _>((Included(scope), Unbounded)).flat_map(move |(key, mappings)| {
+            mappings.after(if **key == *scope { name } else { "" }).map(move |(name, target)| (&**key, name, target))
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::samples::*;
+
+    #[test]
+    fn access_lasts_until_the_last_name_that_gives_it_is_gone() {
+        let mut scopes = Scopes::default();
+        let orchestrated = Target::Orchestrated(grant(NLB3));
+        for (name, target) in
+            [("a", preprogrammed(NLB0)), ("b", Target::Alias(AF_NLB0.into())), ("c", orchestrated.clone())]
+        {
+            scopes.set("team", name, Some(target.into()));
+        }
+        scopes.set("team", "a", Some(orchestrated.clone().into()));
+        assert!(scopes.get("team").unwrap().allows_resource(AF_NLB0));
+        scopes.set("team", "b", None);
+        assert!(!scopes.get("team").unwrap().allows_resource(AF_NLB0));
+        scopes.set("team", "c", None);
+        assert!(scopes.get("team").unwrap().grants(&orchestrated));
+        scopes.set("team", "a", None);
+        scopes.set("team", "never-there", None);
+        assert_eq!(scopes, Scopes::default());
+    }
+
+    #[test]
+    fn a_listing_resumes_after_any_mapping() {
+        let mut scopes = Scopes::default();
+        for (scope, name) in [("b", "x"), ("a", "y"), ("a", "x"), ("c", "a")] {
+            scopes.set(scope, name, Some(preprogrammed(NLB0).into()));
+        }
+        let after = |scope, name| scopes.after(scope, name).map(|m| [m.0, m.1].concat()).collect::<Vec<_>>();
+        assert_eq!(after("", ""), ["ax", "ay", "bx", "ca"]);
+        assert_eq!(after("a", "x"), ["ay", "bx", "ca"]);
+        assert_eq!(after("b", ""), ["bx", "ca"]);
+    }
+}
