@@ -3,7 +3,11 @@ apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:
   - crds/acceleratorfunctions.fpga.intel.com.yaml
+  - crds/bitstreams.gatefold.dev.yaml
+  - crds/fpgaaliases.gatefold.dev.yaml
   - crds/fpgaapplications.gatefold.dev.yaml
+  - crds/fpgacatalogbindings.gatefold.dev.yaml
+  - crds/fpgacatalogs.gatefold.dev.yaml
   - crds/fpganodes.gatefold.dev.yaml
   - crds/fpgapools.gatefold.dev.yaml
   - crds/fpgaregions.fpga.intel.com.yaml

@@ -41,7 +41,7 @@ async fn run(settings: Settings, daemon: Daemon) -> Result<()> {
     let identity = Arc::new(Identity::default());
     let supplied =
         settings.cert_dir.as_deref().map(|directory| CertDir::open(directory, identity.clone())).transpose()?;
-    let managed = certificates::Manager::new(client.clone(), &namespace, settings.lifetimes, identity.clone());
+    let managed = certificates::Manager::new(client.clone(), &namespace, &settings, identity.clone());
     let certificates = async {
         match supplied {
             Some(directory) => directory.follow().await,

@@ -29,6 +29,9 @@ pub struct Settings {
     pub cert_dir: Option<PathBuf>,
     #[arg(long, env = "GATEFOLD_TLS_MIN_VERSION", value_name = "VERSION", default_value = "1.3")]
     pub tls_min_version: MinVersion,
+    /// Also keep the CA bundle of the conversion webhook current, in the CRDs of fpga.intel.com
+    #[arg(long, env = "GATEFOLD_INJECT_CONVERSION_CA", conflicts_with = "cert_dir")]
+    pub inject_conversion_ca: bool,
     #[command(flatten)]
     pub lifetimes: Lifetimes,
     #[command(flatten)]

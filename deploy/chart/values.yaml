@@ -22,6 +22,17 @@ log:
 crds:
   install: true
 
+legacyApi:
+  # Also serve fpga.intel.com/v1, and translate intel.com/fpga-<name>.
+  enabled: false
+  # The mode of v1 functions: preprogrammed or orchestrated. If empty, it follows `mode`.
+  mode: ""
+
+applications:
+  # Act on FpgaApplications. The controller then may write Deployments, Services and ConfigMaps, and evict pods,
+  # in every namespace.
+  enabled: false
+
 certificates:
   # Who issues them: controller, certManager or user.
   source: controller
@@ -68,6 +79,16 @@ agent:
   betweenTenants: ""
   # The agent is privileged whenever the values above need it. Set this if annotations take nodes out of mode af.
   privileged: false
+  alveo:
+    # Remove AMD's device plugin first: both would offer amd.com/<shell>.
+    enabled: false
+    # Also hand out /dev/xclmgmt<N>, through which a container can reset and flash its card.
+    managementNode: false
+    # CommonName or ExactName, and Card or Device, as in AMD's plugin.
+    u30Name: CommonName
+    u30Unit: Card
+  # The text of a cards file: --set-file agent.cards=FILE. It is a string because Helm would make 0x10ee decimal.
+  cards: ""
   # Paths on the host. hostRoot holds sys and dev.
   hostRoot: /
   kubeletRootDir: /var/lib/kubelet
@@ -75,6 +96,8 @@ agent:
   devicePluginDir: /var/lib/kubelet/device-plugins
   stateDir: /var/lib/gatefold
   bitstreamDir: /srv/intel.com/fpga
+  # The most that bitstreams from registries may take of stateDir.
+  cacheSize: 4Gi
   # How many nodes are upgraded at once.
   maxUnavailable: 1
   resources:

@@ -118,6 +118,21 @@ rules:
   - apiGroups: [gatefold.dev]
     resources: [mappings, nodes]
     verbs: [list]
+---
+# Source: gatefold/templates/client-roles.yaml
+# A namespace binds the controller to this with a RoleBinding, so that it can read a Bitstream's Secrets there.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: gatefold-pull-secret-reader
+  labels:
+    app.kubernetes.io/name: gatefold
+    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/component: pull-secret-reader
+rules:
+  - apiGroups: [""]
+    resources: [secrets]
+    verbs: [get]
 
 ---
 # Source: gatefold/templates/controller-roles.yaml
@@ -149,7 +164,7 @@ rules:
   - apiGroups: [gatefold.dev]
     resources: [fpganodes/status]
     verbs: [update]
-  # For the label gatefold.dev/mode.
+  # For the labels gatefold.dev/mode and gatefold.dev/pool.
   - apiGroups: [""]
     resources: [nodes]
     verbs: [list, watch, patch]
@@ -353,6 +368,9 @@ spec:
           env:
             - {name: GATEFOLD_MODE, value: af}
             - {name: GATEFOLD_HOST_ROOT, value: /host}
+            - {name: GATEFOLD_HOST_STATE_DIR, value: "/var/lib/gatefold"}
+            - {name: GATEFOLD_CACHE_SIZE, value: "4Gi"}
+            - {name: GATEFOLD_ALVEO, value: "false"}
             - name: GATEFOLD_NODE_NAME
               valueFrom:
                 fieldRef: {fieldPath: spec.nodeName}
@@ -468,6 +486,11 @@ spec:
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}
             seccompProfile: {type: RuntimeDefault}
+          volumeMounts:
+            - {name: downloads, mountPath: /tmp}
+      volumes:
+        # A Bitstream's file, while it is read: at most eight of 512 MiB.
+        - {name: downloads, emptyDir: {}}
 
 ---
 # Source: gatefold/templates/webhook.yaml
@@ -586,11 +609,25 @@ webhooks:
               has(c.resources.limits) ? c.resources.limits : {},
               has(c.resources.requests) ? c.resources.requests : {}
             ].exists(list, list.exists(name,
-              ["fpga.intel.com","gatefold.dev","cards.gatefold.dev"].exists(domain, name.startsWith(domain + "/")))))
+              ["fpga.intel.com/","gatefold.dev/","cards.gatefold.dev/"].exists(prefix, name.startsWith(prefix)))))
     failurePolicy: Fail
     sideEffects: None
     timeoutSeconds: 10
     reinvocationPolicy: IfNeeded
+  - name: cordons.gatefold.dev
+    admissionReviewVersions: [v1]
+    clientConfig:
+      service: {namespace: "gatefold-system", name: gatefold-webhook, port: 9443, path: /cordons}
+    rules:
+      - {apiGroups: [gatefold.dev], apiVersions: [v1alpha1], resources: [fpganodes], operations: [CREATE, UPDATE]}
+    matchConditions:
+      - name: has-a-cordon-to-stamp
+        expression: >-
+          size(object.?spec.?cordons.orValue([])) > 0 &&
+          (oldObject == null || object.spec.cordons != oldObject.spec.?cordons.orValue([]))
+    failurePolicy: Fail
+    sideEffects: None
+    timeoutSeconds: 10
 ---
 # Source: gatefold/templates/admission.yaml
 apiVersion: admissionregistration.k8s.io/v1
@@ -616,7 +653,87 @@ webhooks:
               has(c.resources.limits) ? c.resources.limits : {},
               has(c.resources.requests) ? c.resources.requests : {}
             ].exists(list, list.exists(name,
-              ["fpga.intel.com","gatefold.dev","cards.gatefold.dev"].exists(domain, name.startsWith(domain + "/")))))
+              ["fpga.intel.com/","gatefold.dev/","cards.gatefold.dev/"].exists(prefix, name.startsWith(prefix)))))
     failurePolicy: Fail
     sideEffects: None
     timeoutSeconds: 10
+
+---
+# Source: gatefold/templates/policies.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: gatefold-bind
+  labels:
+    app.kubernetes.io/name: gatefold
+    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/component: bind
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      # Not UPDATE: a binding is named after its catalog, so it cannot be pointed at another.
+      - {apiGroups: [gatefold.dev], apiVersions: ["*"], resources: [fpgacatalogbindings], operations: [CREATE]}
+  validations:
+    - expression: >-
+        authorizer.group('gatefold.dev').resource('fpgacatalogs').name(object.spec.catalog).check('bind').allowed()
+      reason: Forbidden
+      messageExpression: request.userInfo.username + ' needs the verb bind on fpgacatalogs/' + object.spec.catalog
+---
+# Source: gatefold/templates/policies.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: gatefold-cordon
+  labels:
+    app.kubernetes.io/name: gatefold
+    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/component: cordon
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      # Deleting the object would remove its cordons too.
+      - {apiGroups: [gatefold.dev], apiVersions: ["*"], resources: [fpganodes], operations: [CREATE, UPDATE, DELETE]}
+  matchConditions:
+    - name: changes-the-cordons
+      expression: >-
+        (object == null ? [] : object.spec.?cordons.orValue([])) !=
+        (oldObject == null ? [] : oldObject.spec.?cordons.orValue([]))
+    - name: is-not-going-with-its-node
+      expression: >-
+        request.operation != 'DELETE' || !(request.userInfo.username in
+        ['system:serviceaccount:kube-system:generic-garbage-collector', 'system:kube-controller-manager'])
+  variables:
+    - name: node
+      expression: "(object == null ? oldObject : object).metadata.name"
+  validations:
+    - expression: authorizer.group('gatefold.dev').resource('fpganodes').name(variables.node).check('cordon').allowed()
+      reason: Forbidden
+      messageExpression: request.userInfo.username + ' needs the verb cordon on fpganodes/' + variables.node
+---
+# Source: gatefold/templates/policies.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: gatefold-bind
+  labels:
+    app.kubernetes.io/name: gatefold
+    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/component: bind
+spec:
+  policyName: gatefold-bind
+  validationActions: [Deny]
+---
+# Source: gatefold/templates/policies.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: gatefold-cordon
+  labels:
+    app.kubernetes.io/name: gatefold
+    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/component: cordon
+spec:
+  policyName: gatefold-cordon
+  validationActions: [Deny]

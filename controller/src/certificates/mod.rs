@@ -16,6 +16,7 @@ use k8s_openapi::{
         admissionregistration::v1::{MutatingWebhookConfiguration, ValidatingWebhookConfiguration},
         core::v1::{ConfigMap, Secret},
     },
+    apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition,
     jiff::Timestamp,
 };
 use kube::{
@@ -27,12 +28,13 @@ use serde_json::json;
 use tracing::{info, warn};
 
 use self::{authority::Authority, pem::Pair};
-use crate::reconcile::FIELD_MANAGER;
+use crate::{reconcile::FIELD_MANAGER, settings::Settings};
 
 /// A Secret with the keys, and a ConfigMap with the bundle.
 const CA: &str = "gatefold-ca";
 const WEBHOOK_SECRET: &str = "gatefold-webhook-tls";
 const WEBHOOK_CONFIGURATIONS: &str = "gatefold";
+const CONVERTED: [&str; 2] = ["acceleratorfunctions.fpga.intel.com", "fpgaregions.fpga.intel.com"];
 const WEBHOOK_SERVICE: &str = "gatefold-webhook";
 const CONTROLLER_SERVICE: &str = "gatefold-controller";
 /// On the CA's Secret, this starts a rotation.
@@ -62,14 +64,23 @@ pub struct Manager {
     client: Client,
     namespace: String,
     lifetimes: Lifetimes,
+    /// The CRDs that call the conversion webhook.
+    converted: &'static [&'static str],
     identity: Arc<Identity>,
     /// This replica's own certificate. Its key never leaves the process.
     own_certificate: String,
 }
 
 impl Manager {
-    pub fn new(client: Client, namespace: &str, lifetimes: Lifetimes, identity: Arc<Identity>) -> Self {
-        Self { client, namespace: namespace.to_owned(), lifetimes, identity, own_certificate: String::new() }
+    pub fn new(client: Client, namespace: &str, settings: &Settings, identity: Arc<Identity>) -> Self {
+        Self {
+            client,
+            namespace: namespace.to_owned(),
+            lifetimes: settings.lifetimes,
+            converted: if settings.inject_conversion_ca { &CONVERTED } else { &[] },
+            identity,
+            own_certificate: String::new(),
+        }
     }
 
     pub async fn run(mut self, daemon: &Daemon) {
@@ -102,11 +113,13 @@ impl Manager {
         let config_maps = Api::<ConfigMap>::namespaced(self.client.clone(), &self.namespace);
         let mutating = Api::<MutatingWebhookConfiguration>::all(self.client.clone());
         let validating = Api::<ValidatingWebhookConfiguration>::all(self.client.clone());
+        let definitions = Api::<CustomResourceDefinition>::all(self.client.clone());
         let copies = tokio::try_join!(
             config_maps.get_opt(CA),
             mutating.get_opt(WEBHOOK_CONFIGURATIONS),
             validating.get_opt(WEBHOOK_CONFIGURATIONS),
             secrets.get_opt(WEBHOOK_SECRET),
+            futures::future::try_join_all(self.converted.iter().map(|name| definitions.get_opt(name))),
         )?;
         let Some(mut stored) = secrets.get_opt(CA).await? else {
             let data = Some(Authority::new(now, &self.lifetimes)?.encode());
@@ -121,6 +134,9 @@ impl Manager {
         publish(&config_maps, copies.0, &bundle).await?;
         inject(&mutating, copies.1, &bundle).await?;
         inject(&validating, copies.2, &bundle).await?;
+        for definition in copies.4.into_iter().flatten() {
+            inject_conversion(&definitions, definition, &bundle).await?;
+        }
         self.renew_webhook(&secrets, copies.3, &authority.signing, now).await?;
 
         // A request that comes in mid-rotation waits for that one to end.
@@ -205,6 +221,24 @@ async fn inject<K: Stored>(api: &Api<K>, stored: Option<K>, bundle: &str) -> Res
         let params = PatchParams { field_manager: Some(FIELD_MANAGER.to_owned()), ..PatchParams::default() };
         api.patch(&stored.name_any(), &params, &patch).await?;
         info!("updated the CA bundle of the {} {}", K::kind(&()), stored.name_any());
+    }
+    Ok(())
+}
+
+async fn inject_conversion(
+    api: &Api<CustomResourceDefinition>,
+    stored: CustomResourceDefinition,
+    bundle: &str,
+) -> Result<()> {
+    let bundle = ByteString(bundle.into());
+    let config =
+        stored.spec.conversion.as_ref().and_then(|conversion| conversion.webhook.as_ref()?.client_config.as_ref());
+    if config.is_some_and(|config| config.ca_bundle.as_ref() != Some(&bundle)) {
+        let spec = json!({"conversion": {"webhook": {"clientConfig": {"caBundle": bundle}}}});
+        let patch = Patch::Merge(json!({"metadata": {"resourceVersion": stored.resource_version()}, "spec": spec}));
+        let params = PatchParams { field_manager: Some(FIELD_MANAGER.to_owned()), ..PatchParams::default() };
+        api.patch(&stored.name_any(), &params, &patch).await?;
+        info!("updated the CA bundle of the CRD {}", stored.name_any());
     }
     Ok(())
 }

@@ -256,11 +256,12 @@ impl Tables {
             Some(binding) => self.bindings.insert(key.clone(), binding),
             None => self.bindings.remove(key),
         };
-        let beside = self
-            .bindings
-            .range(Key::new(&key.namespace, "")..)
-            .take_while(|(other, _)| other.namespace == key.namespace);
-        effects.jobs.extend(beside.map(|(other, _)| Job::Binding(other.clone())));
+        effects.jobs.extend(self.binding_jobs(&key.namespace));
+    }
+
+    fn binding_jobs<'a>(&'a self, namespace: &'a str) -> impl Iterator<Item = Job> {
+        let keys = self.bindings.range(Key::new(namespace, "")..).map(|(key, _)| key);
+        keys.take_while(move |key| key.namespace == namespace).cloned().map(Job::Binding)
     }
 
     /// Works out anew what a name stands for.
@@ -287,6 +288,8 @@ impl Tables {
                 }
             }
             effects.news.push(News::Mapping(key.clone(), concerns));
+            // An own mapping settles a name that two catalogs dispute.
+            effects.jobs.extend(self.binding_jobs(&key.namespace));
         }
         // Even if the target is the same, the labels may not be.
         for catalog in self.catalogs_of(&key.namespace).map(str::to_owned).collect::<Vec<_>>() {

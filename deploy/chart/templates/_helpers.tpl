@@ -150,3 +150,12 @@ template:
           matchLabels:
             {{- include "gatefold.selector" (last .) | nindent 12 }}
 {{- end }}
+
+{{/* How the API server reaches a path of the webhook. Takes (list $ path). */}}
+{{- define "gatefold.clientConfig" -}}
+{{- $root := first . -}}
+service: {namespace: {{ quote $root.Release.Namespace }}, name: gatefold-webhook, port: 9443, path: {{ last . }}}
+{{- if eq $root.Values.certificates.source "user" }}
+caBundle: {{ b64enc $root.Values.certificates.user.ca | quote }}
+{{- end }}
+{{- end }}

@@ -30,6 +30,17 @@ spec:
           env:
             - {name: GATEFOLD_MODE, value: {{ .Values.mode }}}
             - {name: GATEFOLD_HOST_ROOT, value: /host}
+            - {name: GATEFOLD_HOST_STATE_DIR, value: {{ quote $agent.stateDir }}}
+            - {name: GATEFOLD_CACHE_SIZE, value: {{ quote $agent.cacheSize }}}
+            - {name: GATEFOLD_ALVEO, value: {{ quote $agent.alveo.enabled }}}
+            {{- if $agent.alveo.enabled }}
+            - {name: GATEFOLD_ALVEO_MANAGEMENT_NODE, value: {{ quote $agent.alveo.managementNode }}}
+            - {name: GATEFOLD_ALVEO_U30_NAME, value: {{ $agent.alveo.u30Name }}}
+            - {name: GATEFOLD_ALVEO_U30_UNIT, value: {{ $agent.alveo.u30Unit }}}
+            {{- end }}
+            {{- if $agent.cards }}
+            - {name: GATEFOLD_CARDS, value: /etc/gatefold/cards/cards.yaml}
+            {{- end }}
             - name: GATEFOLD_NODE_NAME
               valueFrom:
                 fieldRef: {fieldPath: spec.nodeName}
@@ -47,6 +58,9 @@ spec:
             {{- end }}
           volumeMounts:
             - {name: client, mountPath: /etc/gatefold/client, readOnly: true}
+            {{- if $agent.cards }}
+            - {name: cards, mountPath: /etc/gatefold/cards, readOnly: true}
+            {{- end }}
             - {name: sys, mountPath: /host/sys, readOnly: {{ not $privileged }}}
             - {name: dev, mountPath: /host/dev, readOnly: {{ not $privileged }}}
             - {name: device-plugins, mountPath: /var/lib/kubelet/device-plugins}
@@ -57,6 +71,10 @@ spec:
             {{- end }}
       volumes:
         - {{ include "gatefold.clientVolume" $part | indent 10 | trim }}
+        {{- with $agent.cards }}
+        - name: cards
+          configMap: {name: gatefold-cards-{{ sha256sum . | trunc 10 }}}
+        {{- end }}
         - name: sys
           hostPath: {path: {{ printf "%s/sys" $agent.hostRoot | clean | quote }}, type: Directory}
         # A container's own /dev is a copy, which would miss cards that come and go.

@@ -32,3 +32,13 @@ rules:
   - apiGroups: [gatefold.dev]
     resources: [mappings, nodes]
     verbs: [list]
+---
+# A namespace binds the controller to this with a RoleBinding, so that it can read a Bitstream's Secrets there.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  {{- include "gatefold.clusterMetadata" (list . "pull-secret-reader") | nindent 2 }}
+rules:
+  - apiGroups: [""]
+    resources: [secrets]
+    verbs: [get]

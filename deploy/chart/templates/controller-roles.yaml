@@ -24,7 +24,7 @@ rules:
   - apiGroups: [gatefold.dev]
     resources: [fpganodes/status]
     verbs: [update]
-  # For the label gatefold.dev/mode.
+  # For the labels gatefold.dev/mode and gatefold.dev/pool.
   - apiGroups: [""]
     resources: [nodes]
     verbs: [list, watch, patch]
@@ -47,6 +47,12 @@ rules:
     resources: [mutatingwebhookconfigurations, validatingwebhookconfigurations]
     resourceNames: [gatefold]
     verbs: [get, patch]
+  {{- if .Values.legacyApi.enabled }}
+  - apiGroups: [apiextensions.k8s.io]
+    resources: [customresourcedefinitions]
+    resourceNames: [acceleratorfunctions.fpga.intel.com, fpgaregions.fpga.intel.com]
+    verbs: [get, patch]
+  {{- end }}
   {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

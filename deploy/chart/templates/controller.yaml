@@ -10,10 +10,17 @@ spec:
         - {{ include "gatefold.container" $part | indent 10 | trim }}
             - --leader-elect
             - --tls-min-version={{ .Values.tlsMinVersion }}
+            {{- if .Values.applications.enabled }}
+            - --enable-applications
+            - --application-policy=gatefold-applications
+            {{- end }}
             {{- if $managed }}
             - --ca-lifetime={{ .Values.certificates.controller.caLifetime }}
             - --cert-lifetime={{ .Values.certificates.controller.certLifetime }}
             - --ca-overlap={{ .Values.certificates.controller.caOverlap }}
+            {{- if .Values.legacyApi.enabled }}
+            - --inject-conversion-ca
+            {{- end }}
             {{- else }}
             - --cert-dir=/etc/gatefold/tls
             {{- end }}
@@ -22,10 +29,15 @@ spec:
             - {name: metrics, containerPort: 8080}
           securityContext:
             {{- include "gatefold.confined" . | nindent 12 }}
-      {{- if not $managed }}
           volumeMounts:
+            - {name: downloads, mountPath: /tmp}
+            {{- if not $managed }}
             - {name: tls, mountPath: /etc/gatefold/tls, readOnly: true}
+            {{- end }}
       volumes:
+        # A Bitstream's file, while it is read: at most eight of 512 MiB.
+        - {name: downloads, emptyDir: {}}
+      {{- if not $managed }}
         - name: tls
           secret:
             secretName: {{ include "gatefold.tlsSecret" $part }}

@@ -11,6 +11,10 @@ spec:
             {{- include "gatefold.clientArgs" . | nindent 12 }}
             - --cert-dir=/etc/gatefold/tls
             - --tls-min-version={{ .Values.tlsMinVersion }}
+            {{- if .Values.legacyApi.enabled }}
+            - --legacy-names
+            - --mode={{ .Values.legacyApi.mode | default (ternary "preprogrammed" "orchestrated" (eq .Values.mode "af")) }}
+            {{- end }}
             {{- range .Values.guardedDomains }}
             - --guarded-domain={{ . }}
             {{- end }}

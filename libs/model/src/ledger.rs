@@ -81,7 +81,7 @@ pub struct Claim {
 
 #[derive(Debug, thiserror::Error)]
 pub enum LedgerError {
-    #[error("it is not a ledger: {0}")]
+    #[error("it is not a ledger")]
     Malformed(#[from] serde_json::Error),
     #[error("its format is version {0}, and this release reads version {FORMAT_VERSION}")]
     Version(u32),

@@ -38,7 +38,7 @@ const ASKS_FOR_AN_FPGA: &str = "
     has(c.resources.limits) ? c.resources.limits : {},
     has(c.resources.requests) ? c.resources.requests : {}
   ].exists(list, list.exists(name,
-    ['fpga.intel.com/', 'gatefold.dev/', 'cards.gatefold.dev/'].exists(domain, name.startsWith(domain)))))";
+    ['fpga.intel.com/', 'gatefold.dev/', 'cards.gatefold.dev/', 'intel.com/fpga-'].exists(domain, name.startsWith(domain)))))";
 
 /// How many of each central daemon run, and with what further flags.
 #[derive(Clone, Copy)]

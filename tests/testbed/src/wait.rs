@@ -10,7 +10,12 @@ use anyhow::{Context, Result, ensure};
 
 /// Generous, since only a failing test waits this long.
 pub const PATIENCE: Duration = Duration::from_secs(60);
-const INTERVAL: Duration = Duration::from_millis(100);
+
+/// Most probes start a kubectl. Spacing them by their cost keeps waiting suites from starving the working ones.
+fn pause(wait_began: Instant, probe_began: Instant) {
+    let pause = (probe_began.elapsed() * 3).max(wait_began.elapsed() / 8);
+    sleep(pause.clamp(Duration::from_millis(100), Duration::from_secs(1)));
+}
 
 /// Retries `probe` until it succeeds.
 pub fn eventually<T>(what: &str, probe: impl FnMut() -> Result<T>) -> Result<T> {
@@ -34,8 +39,9 @@ pub fn eventually_eq<T: Debug + PartialEq<E>, E: Debug>(
 pub fn within<T>(limit: Duration, what: &str, mut probe: impl FnMut() -> Result<T>) -> Result<T> {
     let start = Instant::now();
     loop {
+        let began = Instant::now();
         match probe() {
-            Err(_) if start.elapsed() < limit => sleep(INTERVAL),
+            Err(_) if start.elapsed() < limit => pause(start, began),
             outcome => return outcome.with_context(|| format!("waited {limit:?} for {what}")),
         }
     }
@@ -45,10 +51,11 @@ pub fn within<T>(limit: Duration, what: &str, mut probe: impl FnMut() -> Result<
 pub fn consistently(period: Duration, what: &str, mut probe: impl FnMut() -> Result<()>) -> Result<()> {
     let start = Instant::now();
     loop {
+        let began = Instant::now();
         probe().with_context(|| format!("after {:.1?}, it no longer held that {what}", start.elapsed()))?;
         if start.elapsed() >= period {
             return Ok(());
         }
-        sleep(INTERVAL);
+        pause(start, began);
     }
 }

@@ -15,7 +15,7 @@ use crate::command::{find_on_path, run};
 pub const SYSTEM_FOLDERS: [&str; 3] = ["/usr/sbin", "/sbin", "/usr/lib/cni"];
 
 /// Each package, with a program that shows it to be there, whoever installed it.
-const PACKAGES: [(&str, &str); 7] = [
+const PACKAGES: [(&str, &str); 9] = [
     ("containerd", "containerd"),
     ("runc", "runc"),
     ("containernetworking-plugins", "host-local"),
@@ -23,6 +23,8 @@ const PACKAGES: [(&str, &str); 7] = [
     ("iproute2", "ip"),
     ("iptables", "iptables"),
     ("nftables", "nft"),
+    ("docker-registry", "docker-registry"),
+    ("curl", "curl"),
 ];
 
 /// Installs the missing packages if it can. Otherwise the testbed says what it has to leave out.

@@ -6,11 +6,13 @@ mod workload;
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use gatefold_model::resource::GuardedDomains;
-use serde_json::{Value, json};
+use gatefold_model::resource::Vocabulary;
 
 use self::{mappings::Mappings, workload::Translator};
-use crate::{manifest::Manifest, output};
+use crate::{
+    manifest::Manifest,
+    output::{self, ObjectOutput},
+};
 
 /// Print a workload as admission would leave its pods, without a cluster
 #[derive(clap::Args)]
@@ -31,15 +33,8 @@ pub struct Translate {
     /// A further resource domain that the webhook guards, such as amd.com. Repeatable
     #[arg(long, value_name = "DOMAIN")]
     guarded_domain: Vec<String>,
-    /// Output format
-    #[arg(short, long, value_name = "FORMAT", default_value = "yaml")]
-    output: Format,
-}
-
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum Format {
-    Yaml,
-    Json,
+    #[command(flatten)]
+    output: ObjectOutput,
 }
 
 impl Translate {
@@ -51,20 +46,13 @@ impl Translate {
         mappings.warnings.iter().for_each(output::warn);
 
         let workload = Manifest::read(&self.filename)?;
-        let mut translator = Translator::new(mappings, GuardedDomains(self.guarded_domain), self.namespace);
-        let objects = workload.documents()?.iter().map(|object| translator.object(object)).collect::<Result<_>>()?;
+        let mut translator = Translator::new(mappings, Vocabulary { guarded_domains: self.guarded_domain, legacy_names: false }, self.namespace);
+        let objects: Vec<_> =
+            workload.documents()?.iter().map(|object| translator.object(object)).collect::<Result<_>>()?;
         translator.warnings.iter().for_each(output::warn);
         if translator.pods_seen == 0 {
             output::warn(format_args!("{} holds no pod or pod template", workload.name));
         }
-        output::write(render(objects, self.output)?)
-    }
-}
-
-fn render(objects: Vec<Value>, format: Format) -> Result<String> {
-    match (format, &objects[..]) {
-        (Format::Yaml, _) => Ok(objects.iter().map(output::yaml).collect::<Result<Vec<_>>>()?.join("---\n")),
-        (Format::Json, [only]) => output::json(only),
-        (Format::Json, _) => output::json(&json!({"apiVersion": "v1", "kind": "List", "items": objects})),
+        self.output.print(&objects)
     }
 }

@@ -1,3 +1,5 @@
+use serde_json::{Value, json};
+
 use super::*;
 
 const INTERFACE: &str = "69528db6eb31577a8c3668f9faa081f6";
@@ -26,7 +28,7 @@ fn manifest(name: &str, text: &str) -> Result<Manifest> {
 fn translate_with(workload: &str, mappings_file: &str) -> Result<Vec<Value>> {
     let mut mappings = Mappings::default();
     mappings.add(&manifest("mappings", mappings_file)?)?;
-    let mut translator = Translator::new(mappings, GuardedDomains::default(), None);
+    let mut translator = Translator::new(mappings, Vocabulary::default(), None);
     manifest("workload", workload)?.documents()?.iter().map(|object| translator.object(object)).collect()
 }
 
@@ -129,7 +131,7 @@ fn values_survive_the_way_through_yaml() {
     let file = "kind: ConfigMap\nmode: 0644\ndata: ['yes', 'n', '0644', '1e3', '', 'null', '1_0', \"a\\n b\\n\"]";
     let objects = translate(&format!("{file}\n---\n{POD}")).unwrap();
     assert_eq!(objects[0]["mode"], 420);
-    assert_eq!(translate(&render(objects.clone(), Format::Yaml).unwrap()).unwrap(), objects);
+    assert_eq!(translate(&output::documents(&objects).unwrap()).unwrap(), objects);
 }
 
 #[test]

@@ -7,7 +7,7 @@ use gatefold_model::{
     admission::{self, Refusal},
     excerpt,
     pod::{Place, Pod},
-    resource::GuardedDomains,
+    resource::Vocabulary,
     table::Table,
 };
 use serde_json::Value;
@@ -17,7 +17,7 @@ use crate::{exit::Failure, manifest::Object};
 
 pub struct Translator {
     mappings: Mappings,
-    domains: GuardedDomains,
+    domains: Vocabulary,
     namespace: Option<String>,
     tables: HashMap<String, Table>,
     pub pods_seen: usize,
@@ -25,7 +25,7 @@ pub struct Translator {
 }
 
 impl Translator {
-    pub fn new(mappings: Mappings, domains: GuardedDomains, namespace: Option<String>) -> Self {
+    pub fn new(mappings: Mappings, domains: Vocabulary, namespace: Option<String>) -> Self {
         Self { mappings, domains, namespace, tables: HashMap::new(), pods_seen: 0, warnings: Vec::new() }
     }
 

@@ -39,6 +39,7 @@ pub const SUITE: Suite = Suite {
         a_sidecar_that_a_later_webhook_adds_is_translated,
         every_metric_in_the_alert_rules_is_exported,
         only_the_viewer_role_gives_people_access_and_only_to_read,
+        one_value_turns_the_older_api_on_and_off_again,
         with_no_webhook_replica_only_fpga_pods_are_refused,
         a_privileged_agent_programs_a_card_for_a_region_pod,
         a_secret_of_the_users_own_is_served_and_reloaded,
@@ -218,7 +219,11 @@ fn only_the_viewer_role_gives_people_access_and_only_to_read(bed: &Testbed) -> R
 }
 
 fn with_no_webhook_replica_only_fpga_pods_are_refused(bed: &Testbed) -> Result<()> {
-    let values = |replicas| json!({"guardedDomains": ["amd.com"], "webhook": {"replicas": replicas}, "networkPolicy": {"enabled": true}});
+    let values = |replicas| {
+        // A Service without endpoints swallows connections here, so each refusal takes the whole timeout.
+        let webhook = json!({"replicas": replicas, "timeoutSeconds": if replicas == 0 { 1 } else { 10 }});
+        json!({"guardedDomains": ["amd.com"], "webhook": webhook, "networkPolicy": {"enabled": true}})
+    };
     let release = Release::installed(bed, &values(0))?;
     bed.kube.apply(&function("nlb0", ARRIA10, NLB0, "af"))?;
     for kube in [&bed.kube, &release.system, &bed.kube.in_namespace("kube-system")] {
@@ -236,6 +241,26 @@ fn with_no_webhook_replica_only_fpga_pods_are_refused(bed: &Testbed) -> Result<(
     let refusal = bed.kube.refusal(&Pod::requesting("probe", "amd.com/a"))?;
     assert!(refusal.contains("denied the request"), "{refusal}");
     Ok(())
+}
+
+fn one_value_turns_the_older_api_on_and_off_again(bed: &Testbed) -> Result<()> {
+    let release = Release::installed(bed, &json!({"legacyApi": {"enabled": true}}))?;
+    let metadata = json!({"name": "arria10-nlb0"});
+    let old = json!({"apiVersion": "fpga.intel.com/v1", "kind": "AcceleratorFunction", "metadata": metadata, "spec": {"afuId": NLB0}});
+    bed.kube.apply(&region("arria10", ARRIA10))?;
+    eventually("v1 to be served", || bed.kube.apply(&old))?;
+    let translates = |name: &str| {
+        let pod = bed.kube.admit(&Pod::requesting("probe", name))?;
+        Ok(pod["spec"]["containers"][0]["resources"]["limits"][NLB0_RESOURCE] == "1")
+    };
+    eventually_eq("the older name to be translated", true, || translates("intel.com/fpga-arria10-nlb0"))?;
+
+    release.upgrade(&json!({}), &[])?;
+    let versions =
+        bed.kube.run(&["get", "crd/acceleratorfunctions.fpga.intel.com", "-o=jsonpath={.spec.versions[*].name}"])?;
+    assert_eq!(versions, "v2");
+    assert!(!translates("intel.com/fpga-arria10-nlb0")? && translates("arria10-nlb0")?);
+    bed.kube.run(&["label", "af/arria10-nlb0", "still=editable"]).map(drop)
 }
 
 fn a_privileged_agent_programs_a_card_for_a_region_pod(bed: &Testbed) -> Result<()> {

@@ -1,0 +1,53 @@
+{{- /* Neither verb exists in the API server. They are only ever asked about here. */ -}}
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  {{- include "gatefold.clusterMetadata" (list . "bind") | nindent 2 }}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      # Not UPDATE: a binding is named after its catalog, so it cannot be pointed at another.
+      - {apiGroups: [gatefold.dev], apiVersions: ["*"], resources: [fpgacatalogbindings], operations: [CREATE]}
+  validations:
+    - expression: >-
+        authorizer.group('gatefold.dev').resource('fpgacatalogs').name(object.spec.catalog).check('bind').allowed()
+      reason: Forbidden
+      messageExpression: request.userInfo.username + ' needs the verb bind on fpgacatalogs/' + object.spec.catalog
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  {{- include "gatefold.clusterMetadata" (list . "cordon") | nindent 2 }}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      # Deleting the object would remove its cordons too.
+      - {apiGroups: [gatefold.dev], apiVersions: ["*"], resources: [fpganodes], operations: [CREATE, UPDATE, DELETE]}
+  matchConditions:
+    - name: changes-the-cordons
+      expression: >-
+        (object == null ? [] : object.spec.?cordons.orValue([])) !=
+        (oldObject == null ? [] : oldObject.spec.?cordons.orValue([]))
+    - name: is-not-going-with-its-node
+      expression: >-
+        request.operation != 'DELETE' || !(request.userInfo.username in
+        ['system:serviceaccount:kube-system:generic-garbage-collector', 'system:kube-controller-manager'])
+  variables:
+    - name: node
+      expression: "(object == null ? oldObject : object).metadata.name"
+  validations:
+    - expression: authorizer.group('gatefold.dev').resource('fpganodes').name(variables.node).check('cordon').allowed()
+      reason: Forbidden
+      messageExpression: request.userInfo.username + ' needs the verb cordon on fpganodes/' + variables.node
+{{- range list "bind" "cordon" }}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  {{- include "gatefold.clusterMetadata" (list $ .) | nindent 2 }}
+spec:
+  policyName: gatefold-{{ . }}
+  validationActions: [Deny]
+{{- end }}

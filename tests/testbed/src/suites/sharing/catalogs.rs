@@ -1,0 +1,105 @@
+use anyhow::Result;
+use serde_json::{Value, json};
+
+use super::{install_policies, object, refused_with};
+use crate::{
+    bitstream::Gbs,
+    checkout,
+    cluster::NODE,
+    ids::*,
+    kubectl::{Kubectl, condition},
+    manifest::{Container, MAIN, Pod, function, list, region},
+    simulator::CardSpec,
+    testbed::Testbed,
+    wait::{eventually, eventually_eq},
+};
+
+fn catalog(name: &str, source: &Kubectl) -> Value {
+    object("FpgaCatalog", name, json!({"sourceNamespace": source.namespace, "selector": {}}))
+}
+
+fn binding(catalog: &str) -> Value {
+    object("FpgaCatalogBinding", catalog, json!({"catalog": catalog}))
+}
+
+fn wait_for_reason(kube: &Kubectl, catalog: &str, reason: &str) -> Result<()> {
+    let binding = format!("fpgacatalogbinding/{catalog}");
+    eventually_eq(&binding, reason, || Ok(condition(&kube.get(&binding)?, "Ready")["reason"].clone()))
+}
+
+pub fn the_example_onboards_a_team_whose_pod_is_programmed_from_the_catalog(bed: &Testbed) -> Result<()> {
+    install_policies(bed)?;
+    let card = bed.cards()?.plug(CardSpec::dfl(SLOTS[0]))?;
+    Gbs::new(ARRIA10, NLB3).install(&bed.gatefold()?.bitstreams)?;
+    bed.start_agent("region")?;
+    let (library, team) = (bed.kube.create_namespace("fpga-library")?, bed.kube.create_namespace("team-a")?);
+    library.apply(&list([function("nlb3", ARRIA10, NLB3, "region"), function("draft", ARRIA10, NLB0, "region")]))?;
+    library.run(&["label", "af/nlb3", "tier=approved"])?;
+    team.apply_file(&checkout("deploy/examples/team.yaml"))?;
+    team.wait_for_field("fpgacatalog/approved", "/status/members", 1)?;
+    team.wait_for_field("fpgacatalogbinding/approved", "/status/members", 1)?;
+
+    team.wait_for_allocatable(NODE, REGION_RESOURCE, 1)?;
+    eventually("the quota to be counted", || team.admit(&Pod::requesting("user", "nlb3")))?;
+    team.start(&Pod::requesting("user", "nlb3"))?;
+    assert_eq!(card.port(0)?.afu, NLB3);
+    refused_with(team.admit(&Pod::requesting("other", "draft")), &["no mapping has this name", "nlb3"])?;
+    refused_with(team.admit(&Pod::new("big").container(Container::new(MAIN).limit("nlb3", 2))), &["exceeded quota"])?;
+    refused_with(bed.kube.admit(&Pod::requesting("unbound", "nlb3")), &["no mapping has this name"])?;
+
+    let is_withdrawn = || refused_with(team.admit(&Pod::requesting("next", "nlb3")), &["no mapping has this name"]);
+    library.run(&["label", "af/nlb3", "tier-"])?;
+    eventually("relabelling to withdraw access", is_withdrawn)?;
+    library.run(&["label", "af/nlb3", "tier=approved"])?;
+    team.admit(&Pod::requesting("next", "nlb3"))?;
+    team.delete("fpgacatalogbinding/approved")?;
+    eventually("unbinding to withdraw access", is_withdrawn)?;
+    assert_eq!(team.get("pod/user")?["status"]["phase"], "Running");
+
+    let as_lead = |object: &Value| {
+        team.run_with_input(
+            &["apply", "-f-", "--as=lead", "--as-group=team-a", "--dry-run=server"],
+            &object.to_string(),
+        )
+    };
+    eventually("the policy", || {
+        refused_with(as_lead(&binding("secret")), &["lead needs the verb bind on fpgacatalogs/secret"])
+    })?;
+    as_lead(&binding("approved"))?;
+    team.apply(&binding("approved"))?;
+    let retargeted = object("FpgaCatalogBinding", "approved", json!({"catalog": "secret"}));
+    refused_with(as_lead(&retargeted), &["cannot be pointed at another"])?;
+    team.run(&["delete", "pod/user", "fpgacatalog/approved"])?;
+    wait_for_reason(&team, "approved", "CatalogNotFound")
+}
+
+pub fn an_own_mapping_wins_and_catalogs_that_differ_are_ambiguous(bed: &Testbed) -> Result<()> {
+    let kube = &bed.kube;
+    for (name, afu) in [("east", NLB0), ("west", NLB3)] {
+        let source = bed.namespace(name)?;
+        let alias = object("FpgaAlias", "same", json!({"resource": "cards.gatefold.dev/v80"}));
+        source.apply(&list([function("filter", ARRIA10, afu, "af"), alias, catalog(name, &source)]))?;
+        kube.apply(&binding(name))?;
+    }
+    ["east", "west"].iter().try_for_each(|name| wait_for_reason(kube, name, "Ambiguous"))?;
+    refused_with(kube.admit(&Pod::requesting("user", "filter")), &["ambiguous", "east and west"])?;
+    let limits = |name| {
+        anyhow::Ok(kube.admit(&Pod::requesting("user", name))?["spec"]["containers"][0]["resources"]["limits"].take())
+    };
+    assert_eq!(limits("same")?, json!({"cards.gatefold.dev/v80": "1"}));
+    let listed = bed.gatefold()?.call("gatefold.v1.Mappings/List", &json!({"namespace": kube.namespace}))?;
+    assert_eq!((&listed["mappings"][0]["catalog"], &listed["mappings"][1]), (&json!("east"), &Value::Null));
+
+    kube.apply(&region("filter", ARRIA10))?;
+    assert_eq!(limits("filter")?, json!({REGION_RESOURCE: "1"}));
+    ["east", "west"].iter().try_for_each(|name| wait_for_reason(kube, name, "Bound"))?;
+    kube.run(&["delete", "fpgacatalogs", "east", "west"]).map(drop)
+}
+
+pub fn a_catalog_its_binding_and_a_pod_can_be_applied_together(bed: &Testbed) -> Result<()> {
+    let source = bed.namespace("source")?;
+    source.apply(&function("nlb0", ARRIA10, NLB0, "af"))?;
+    bed.kube.apply(&list([catalog("at-once", &source), binding("at-once"), Pod::requesting("user", "nlb0").0]))?;
+    assert_eq!(bed.kube.get("pod/user")?["spec"]["containers"][0]["resources"]["limits"][NLB0_RESOURCE], "1");
+    bed.kube.delete("fpgacatalog/at-once")
+}

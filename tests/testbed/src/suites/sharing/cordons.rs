@@ -1,0 +1,95 @@
+use anyhow::{Result, ensure};
+use serde_json::{Value, json};
+
+use super::{install_policies, refused_with};
+use crate::{
+    cluster::NODE,
+    ids::*,
+    manifest::{MAIN, Pod, function},
+    simulator::CardSpec,
+    testbed::Testbed,
+    wait::eventually,
+};
+
+fn set_cordons(bed: &Testbed, node: &str, cordons: Value, flags: &[&str]) -> Result<Value> {
+    let patch = format!("--patch={}", json!({"spec": {"cordons": cordons}}));
+    let stored =
+        bed.kube.run(&[&["patch", "fpganode", node, "--type=merge", "--output=json", &patch], flags].concat())?;
+    Ok(serde_json::from_str::<Value>(&stored)?["spec"]["cordons"].take())
+}
+
+pub fn cordons_need_their_verb_and_the_server_owns_their_time(bed: &Testbed) -> Result<()> {
+    install_policies(bed)?;
+    let (kube, node) = (&bed.kube, "rack-7");
+    bed.cards()?.plug(CardSpec::dfl(SLOTS[0]))?;
+    bed.gatefold()?.start_agent(node, bed.cards()?.root(), "af", &[])?;
+    eventually("the FpgaNode", || kube.get(&format!("fpganode/{node}")))?;
+    for (user, verbs) in
+        [("editor", json!(["get", "patch", "delete"])), ("operator", json!(["get", "patch", "cordon"]))]
+    {
+        let rules = json!([{"apiGroups": ["gatefold.dev"], "resources": ["fpganodes"], "verbs": verbs}]);
+        kube.apply(&json!({"apiVersion": "rbac.authorization.k8s.io/v1", "kind": "ClusterRole", "metadata": {"name": user}, "rules": rules}))?;
+        kube.run(&["create", "clusterrolebinding", user, "--clusterrole", user, "--user", user])?;
+    }
+    const FORGED: &str = "2001-01-01T00:00:00Z";
+    let cordon = |reason| json!([{"pciAddress": SLOTS[0], "reason": reason, "since": FORGED}]);
+    let needs_verb = &["editor needs the verb cordon on fpganodes/rack-7"];
+
+    eventually("the policy and the webhook", || {
+        refused_with(set_cordons(bed, node, cordon("fan"), &["--as=editor", "--dry-run=server"]), needs_verb)?;
+        ensure!(set_cordons(bed, node, cordon("fan"), &["--as=operator", "--dry-run=server"])?[0]["since"] != FORGED);
+        Ok(())
+    })?;
+    let since = set_cordons(bed, node, cordon("fan"), &["--as=operator"])?[0]["since"].take();
+    assert!(since.as_str().is_some_and(|since| since > "2025"), "{since}");
+    assert_eq!(set_cordons(bed, node, cordon("new fan"), &["--as=operator"])?[0]["since"], since);
+
+    refused_with(set_cordons(bed, node, json!([]), &["--as=editor"]), needs_verb)?;
+    refused_with(kube.run(&["delete", "fpganode", node, "--as=editor"]), needs_verb)?;
+    kube.run(&["label", "fpganode", node, "rack=7", "--as=editor"])?;
+    set_cordons(bed, node, json!([]), &["--as=operator"])?;
+    set_cordons(bed, node, cordon("retired"), &["--as=operator"])?;
+
+    kube.delete(&format!("node/{node}"))?;
+    eventually("the FpgaNode to go with its Node", || {
+        refused_with(kube.get(&format!("fpganode/{node}")), &["not found"])
+    })?;
+    kube.run(&["delete", "clusterrolebindings,clusterroles", "editor", "operator"]).map(drop)
+}
+
+pub fn a_cordon_spares_its_holder_and_the_free_card_and_outlasts_the_controller(bed: &Testbed) -> Result<()> {
+    let kube = &bed.kube;
+    let cordoned = bed.cards()?.plug(CardSpec::dfl(SLOTS[0]))?;
+    let agent = bed.start_agent("af")?;
+    kube.apply(&function("nlb0", ARRIA10, NLB0, "af"))?;
+    kube.start(&Pod::requesting("holder", "nlb0"))?;
+    kube.wait_for_field(&format!("fpganode/{NODE}"), "/status/cards/0/devices/0/holder/pod", "holder")?;
+    let free = bed.cards()?.plug(CardSpec::dfl(SLOTS[1]))?;
+    set_cordons(bed, NODE, json!([{"pciAddress": SLOTS[0]}]), &[])?;
+    eventually("the agent to hear of it", || {
+        ensure!(agent.log()?.contains(&format!("cordons={{{:?}}}", SLOTS[0])), "its log has no such line");
+        Ok(())
+    })?;
+
+    kube.start(&Pod::requesting("neighbour", "nlb0"))?;
+    assert_eq!(bed.devices_in("neighbour", MAIN)?, [free.device_id(0)]);
+    assert_eq!(bed.devices_in("holder", MAIN)?, [cordoned.device_id(0)]);
+    kube.run(&["delete", "pods", "holder", "neighbour"])?;
+    kube.wait_for_field(&format!("fpganode/{NODE}"), "/status/cards/0/devices/0/reason", "Cordoned")?;
+
+    bed.gatefold()?.controllers.kill_all()?;
+    agent.restart()?;
+    agent.wait_for_metric(
+        "gatefold_device_healthy",
+        &[("device", &cordoned.device_id(0)), ("reason", "Cordoned")],
+        0.0,
+    )?;
+    agent.wait_until_ready()?;
+    kube.wait_for_allocatable(NODE, NLB0_RESOURCE, 1)?;
+    kube.start(&Pod::requesting("later", "nlb0"))?;
+    assert_eq!(bed.devices_in("later", MAIN)?, [free.device_id(0)]);
+
+    bed.gatefold()?.controllers.revive()?;
+    set_cordons(bed, NODE, json!([]), &[])?;
+    kube.wait_for_allocatable(NODE, NLB0_RESOURCE, 2)
+}
