@@ -87,6 +87,8 @@ enum Handle {
     /// As sysfs does, it keeps the text of the last read from the start for the reads that follow.
     Attribute(Option<String>),
     Device(Device),
+    /// A node that takes no requests, by its path.
+    Plain(String),
     /// The entries as they were when it was opened.
     Folder(Vec<(INodeNo, FileType, String)>),
 }
@@ -173,7 +175,7 @@ fn metadata(ino: INodeNo, entry: &Entry) -> FileAttr {
     let (kind, perm, size) = match entry {
         Entry::Folder => (FileType::Directory, 0o755, 0),
         Entry::Link(_) => (FileType::Symlink, 0o777, 0),
-        Entry::Device(_) => (FileType::RegularFile, 0o600, 0),
+        Entry::Device(_) | Entry::Plain { .. } => (FileType::RegularFile, 0o600, 0),
         Entry::Attribute(Attribute { contents, control, .. }) => {
             (FileType::RegularFile, contents.as_ref().map_or(0, |_| 0o444) | control.map_or(0, |_| 0o200), 4096)
         }
@@ -258,6 +260,12 @@ impl Filesystem for Files {
     fn open(&self, request: &Request, inode: INodeNo, flags: OpenFlags, _kill_suid_gid: bool, reply: ReplyOpen) {
         match self.entry(inode) {
             Ok((_, Entry::Device(device))) => self.open_device(request, device, reply),
+            Ok((path, Entry::Plain { exclusive, .. })) => {
+                if exclusive && !self.shared.state.lock().host.open_exclusive_nodes.insert(path.clone()) {
+                    return reply.error(Errno::EBUSY);
+                }
+                reply.opened(self.handles.lock().add(Handle::Plain(path)), direct());
+            }
             Ok((_, Entry::Attribute(attribute))) => {
                 let may_read = attribute.contents.is_some() || flags.acc_mode() == OpenAccMode::O_WRONLY;
                 let may_write = attribute.control.is_some() || flags.acc_mode() == OpenAccMode::O_RDONLY;
@@ -338,8 +346,10 @@ impl Filesystem for Files {
         reply: ReplyEmpty,
     ) {
         let handle = self.handles.lock().open.remove(&handle);
-        if let Some(Handle::Device(device)) = handle {
-            self.shared.change(|host| host.close(device));
+        match handle {
+            Some(Handle::Device(device)) => self.shared.change(|host| host.close(device)),
+            Some(Handle::Plain(path)) => drop(self.shared.state.lock().host.open_exclusive_nodes.remove(&path)),
+            _ => {}
         }
         reply.ok();
     }

@@ -1,10 +1,13 @@
 //! What the drivers do: bind, number, open, close, load and virtualise. Nothing here waits or does I/O.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use fuser::Errno;
 
-use super::card::{Attachment, Card, CardSpec, Driver, NORMAL_CELSIUS, Node, Target};
+use super::{
+    board::Board,
+    card::{Attachment, Card, CardSpec, Driver, NORMAL_CELSIUS, Node, Target},
+};
 use crate::bitstream::Payload;
 
 type Result<T = ()> = std::result::Result<T, Errno>;
@@ -40,6 +43,10 @@ pub struct Host {
     /// Every address that has held a card. A card's slot is its index here.
     pub slots: Vec<String>,
     pub cards: BTreeMap<usize, Card>,
+    pub boards: BTreeMap<String, Board>,
+    pub last_board_number: u32,
+    /// The paths of the open nodes that only one file can have open.
+    pub open_exclusive_nodes: BTreeSet<String>,
     last_serial: u64,
 }
 
@@ -61,6 +68,10 @@ impl Host {
     }
 
     pub fn reboot(&mut self) {
+        for board in self.boards.values_mut() {
+            self.last_board_number += 1;
+            board.number = self.last_board_number;
+        }
         for card in self.cards.values_mut() {
             unbind(card);
             card.errors.values_mut().for_each(|bits| *bits = 0);

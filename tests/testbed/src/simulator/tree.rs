@@ -5,8 +5,10 @@ use std::{collections::BTreeMap, fmt::Display};
 use fuser::Errno;
 
 use super::{
+    board,
     card::{Attachment, Card, Driver, Target},
     host::{Control, Device, Host},
+    ofs,
 };
 
 const THRESHOLDS_CELSIUS: [u32; 3] = [90, 93, 100];
@@ -18,6 +20,11 @@ pub enum Entry {
     Link(String),
     Attribute(Attribute),
     Device(Device),
+    /// A node that takes no requests. The label says what it stands for.
+    Plain {
+        label: String,
+        exclusive: bool,
+    },
 }
 
 #[derive(Clone, Default)]
@@ -43,6 +50,7 @@ impl Tree {
         for (&slot, card) in &host.cards {
             CardView { tree: &mut tree, slot, card }.render();
         }
+        board::render(host.boards.values(), &mut tree);
         tree
     }
 
@@ -57,7 +65,29 @@ impl Tree {
         below.filter(|(name, _)| !name.is_empty() && !name.contains('/'))
     }
 
-    fn insert(&mut self, path: String, entry: Entry) {
+    /// Every node, by its path below `dev`.
+    pub fn nodes(&self) -> impl Iterator<Item = (&str, &Entry)> {
+        self.0.range("dev/".to_owned()..).map_while(|(path, entry)| Some((path.strip_prefix("dev/")?, entry)))
+    }
+
+    pub fn node(&mut self, name: &str, label: String) {
+        self.insert(format!("dev/{name}"), Entry::Plain { label, exclusive: false });
+    }
+
+    /// Adds a PCI function with these vendor and device IDs, and returns its folder.
+    pub fn function(&mut self, address: &str, (vendor, device): (u16, u16), driver: Option<&str>) -> String {
+        let folder = format!("sys/devices/pci0000:80/{address}");
+        self.values(&folder, &[("vendor", &format!("{vendor:#06x}")), ("device", &format!("{device:#06x}"))]);
+        self.values(&folder, &[("class", &"0x120000"), ("numa_node", &0)]);
+        self.link(format!("sys/bus/pci/devices/{address}"), &folder);
+        if let Some(driver) = driver.map(|driver| format!("sys/bus/pci/drivers/{driver}")) {
+            self.link(format!("{driver}/{address}"), &folder);
+            self.link(format!("{folder}/driver"), &driver);
+        }
+        folder
+    }
+
+    pub fn insert(&mut self, path: String, entry: Entry) {
         if let Some((parent, _)) = path.rsplit_once('/').filter(|(parent, _)| !self.0.contains_key(*parent)) {
             self.insert(parent.to_owned(), Entry::Folder);
         }
@@ -65,14 +95,14 @@ impl Tree {
     }
 
     /// A relative link, spelled as sysfs does: up to a common folder, and down to the target by name.
-    fn link(&mut self, path: String, target: &str) {
+    pub fn link(&mut self, path: String, target: &str) {
         let (from, to) = (Vec::from_iter(path.split('/')), Vec::from_iter(target.split('/')));
         let common = from[..from.len() - 1].iter().zip(&to[..to.len() - 1]).take_while(|(a, b)| a == b).count();
         let relative = "../".repeat(from.len() - 1 - common) + &to[common..].join("/");
         self.insert(path, Entry::Link(relative));
     }
 
-    fn values(&mut self, folder: &str, values: &[(&str, &dyn Display)]) {
+    pub fn values(&mut self, folder: &str, values: &[(&str, &dyn Display)]) {
         for (name, value) in values {
             self.attribute(folder, name, readable(value));
         }
@@ -121,6 +151,9 @@ impl CardView<'_> {
         self.tree.values(&physical, &[("sriov_totalvfs", &card.ports.len())]);
         let control = Some(Control::SetVirtualFunctions { slot });
         self.tree.attribute(&physical, "sriov_numvfs", Attribute { control, ..readable(card.virtual_functions()) });
+        if card.spec.is_ofs {
+            ofs::render(card, &physical, self.tree);
+        }
 
         let Some(container) = card.container.map(|number| self.container(&physical, number)) else { return };
         self.fme(&container);
@@ -291,11 +324,10 @@ impl CardView<'_> {
         self.tree.values(&port, &[("id", &index), ("ap1_event", &0), ("ap2_event", &0), ("ltr", &1)]);
         self.tree.values(&port, &[("power_state", &format!("{:#x}", card.power_state))]);
         let busy = state.disabled || card.loading == Some(index);
-        self.tree.attribute(
-            &port,
-            "afu_id",
-            if busy { failing(Errno::EBUSY) } else { readable(card.live_id(&state.afu)) },
-        );
+        if card.spec.shows_afu_id {
+            let afu_id = if busy { failing(Errno::EBUSY) } else { readable(card.live_id(&state.afu)) };
+            self.tree.attribute(&port, "afu_id", afu_id);
+        }
 
         let (folder, clear) = (format!("{port}/errors"), Control::ClearPortErrors { slot, port: index });
         let mut errors = self.register(state.errors);
