@@ -79,9 +79,10 @@ impl Host {
         let (address, digest, afu) = (&card.pci_address, bitstream.digest(), bitstream.afu());
         let (family, target, boot_id) = (self.programmer(card)?, find_port(card, port)?, boot_id()?);
 
+        // First, since merely closing the port again would reset them.
+        let _dependants = self.lock_dependants(card)?;
         // Held until the record is final, which also keeps any other loader from writing it.
         let _exclusive = self.open_exclusively(target)?;
-        let _dependants = self.lock_dependants(card)?;
         let (management_path, management) = self.open_management(card)?;
         family.clear_errors(&self.function(&target.pci_address), target)?;
         if let Some(clocks) = bitstream.user_clocks() {

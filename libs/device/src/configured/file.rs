@@ -7,7 +7,7 @@ use gatefold_model::{
     resource::{self, CARDS_DOMAIN},
 };
 use serde::{Deserialize, de::DeserializeOwned};
-use serde_saphyr::Spanned;
+use serde_saphyr::{MessageFormatter, Spanned, UserMessageFormatter};
 
 use super::{Health, Kind, Match, nodes::Template};
 
@@ -80,6 +80,9 @@ fn mistake<T, U>(at: &Spanned<T>, what: impl Into<String>) -> Result<U, Mistake>
 
 pub fn parse(bytes: &[u8]) -> Result<Vec<Kind>, Mistake> {
     let text = gatefold_text::decode(bytes).map_err(|error| Mistake { line: None, what: error.to_string() })?;
+    if text.trim().is_empty() {
+        return Err(Mistake { line: None, what: "the file is empty".to_owned() });
+    }
     // First, or a newer file would be refused for its new fields.
     let Versioned { version } = deserialize(&text)?;
     if version.value != FORMAT_VERSION {
@@ -100,7 +103,8 @@ pub fn parse(bytes: &[u8]) -> Result<Vec<Kind>, Mistake> {
 fn deserialize<T: DeserializeOwned>(text: &str) -> Result<T, Mistake> {
     serde_saphyr::from_str_with_options(text, serde_saphyr::options! { with_snippet: false }).map_err(|error| {
         let line = error.location().map(|location| location.line());
-        Mistake { line, what: format!("{error}{}", gatefold_text::hint(text, line.unwrap_or(u64::MAX))) }
+        let what = UserMessageFormatter.format_message(&error).replace("sequence start", "a list");
+        Mistake { line, what: what + &gatefold_text::hint(text, line.unwrap_or(u64::MAX)) }
     })
 }
 
@@ -211,7 +215,8 @@ cards:
             ("name: own", "name: my card", 3, "not a valid extended resource name"),
             ("vendor: 10ee", "subsystemVendor: 10ee", 5, "needs a vendor"),
             ("5005", "20485", 6, "not a PCI ID"),
-            ("5005", "", 6, ""),
+            ("5005", "", 6, "null is not allowed"),
+            ("[/dev/own*]", "/dev/own*", 7, "expected a list"),
             ("device:", "devise:", 6, "unknown field `devise`"),
             ("device:", "vendor:", 6, "duplicate"),
             ("[/dev/own*]", "[]", 7, "nodes is empty"),
