@@ -11,12 +11,16 @@ pub enum Failure {
     Refused(String),
     /// The operation ran and left the card unusable.
     Card(String),
+    /// A diagnosis found something wrong, and has already said what.
+    Found,
 }
 
 impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (Self::Refused(message) | Self::Card(message)) = self;
-        f.write_str(message)
+        f.write_str(match self {
+            Self::Refused(message) | Self::Card(message) => message,
+            Self::Found => "a fault was found",
+        })
     }
 }
 
@@ -38,6 +42,7 @@ pub fn code(error: &anyhow::Error) -> ExitCode {
         )
     });
     ExitCode::from(match error.downcast_ref() {
+        Some(Failure::Found) => 5,
         Some(Failure::Card(_)) => 4,
         Some(Failure::Refused(_)) => 3,
         None if guarded => 3,

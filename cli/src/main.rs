@@ -1,8 +1,12 @@
 //! `kubectl-fpga`, which kubectl runs as `kubectl fpga`.
 
+mod cluster;
 mod commands;
 mod exit;
+mod fleet;
+mod listing;
 mod manifest;
+mod names;
 mod node;
 mod output;
 
@@ -12,6 +16,8 @@ use clap::Parser;
 
 const AFTER_HELP: &str = "\
 Examples:
+  kubectl fpga functions
+  kubectl fpga explain my-pod
   kubectl fpga inventory --mode region
   kubectl fpga translate -f pod.yaml --mappings mappings.yaml
   kubectl fpga card program dfl-port.0 nlb3.gbs --dry-run
@@ -21,9 +27,10 @@ Exit codes:
   1  An error, such as a bad file or an unknown card
   2  Wrong usage
   3  Refused by admission or by a safeguard; nothing was changed
-  4  A load or a recovery was tried and failed; the card needs attention";
+  4  A load or a recovery was tried and failed; the card needs attention
+  5  explain found something stuck, or doctor a fault";
 
-/// Inspect and program FPGA cards, and see what admission does to a workload
+/// See what pods may ask for and why one does not run, and inspect and program FPGA cards
 #[derive(Parser)]
 #[command(name = "kubectl-fpga", version, after_help = AFTER_HELP)]
 struct Cli {
@@ -32,8 +39,9 @@ struct Cli {
 }
 
 fn main() -> ExitCode {
-    match Cli::parse().command.run() {
+    match commands::completion::answer_kubectl().unwrap_or_else(|| Cli::parse().command.run()) {
         Ok(()) => ExitCode::SUCCESS,
+        Err(error) if matches!(error.downcast_ref(), Some(exit::Failure::Found)) => exit::code(&error),
         Err(error) => {
             output::note("error", format_args!("{error:#}"));
             exit::code(&error)

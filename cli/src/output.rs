@@ -110,14 +110,14 @@ pub fn health(health: &Health) -> String {
     fault.map_or("Healthy".to_owned(), |(reason, message)| format!("{reason}: {message}"))
 }
 
-fn columns<const N: usize>(rows: impl Iterator<Item = [String; N]>) -> String {
+pub fn columns(rows: impl Iterator<Item = impl AsRef<[String]>>) -> String {
     let mut table = Table::new();
-    table.load_style(presets::NOTHING).add_rows(rows.map(|row| row.map(|cell| printable(&cell))));
+    table.load_style(presets::NOTHING).add_rows(rows.map(|row| Vec::from_iter(row.as_ref().iter().map(|cell| printable(cell)))));
     table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 3)));
     table.trim_fmt()
 }
 
 /// Text from a file or a card must not steer the terminal.
-fn printable(text: &str) -> String {
+pub fn printable(text: &str) -> String {
     text.replace(|c: char| c.is_control() && c != '\n', "\u{fffd}")
 }

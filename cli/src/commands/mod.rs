@@ -2,13 +2,28 @@
 
 mod bitstream;
 mod card;
-mod completion;
+mod cards;
+pub mod completion;
+mod cordon;
+mod doctor;
+mod explain;
+mod functions;
+mod generate;
 mod inventory;
 mod render;
 mod translate;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
+    Functions(functions::Functions),
+    Cards(cards::Cards),
+    Explain(explain::Explain),
+    Doctor(doctor::Doctor),
+    Cordon(cordon::Cordon),
+    Uncordon(cordon::Uncordon),
+    /// Print mappings, quota keys and node templates
+    #[command(subcommand)]
+    Generate(generate::Command),
     Inventory(inventory::Inventory),
     Translate(translate::Translate),
     Render(render::Render),
@@ -24,6 +39,13 @@ pub enum Command {
 impl Command {
     pub fn run(self) -> anyhow::Result<()> {
         match self {
+            Self::Functions(command) => command.run(),
+            Self::Cards(command) => command.run(),
+            Self::Explain(command) => command.run(),
+            Self::Doctor(command) => command.run(),
+            Self::Cordon(command) => command.run(),
+            Self::Uncordon(command) => command.run(),
+            Self::Generate(command) => command.run(),
             Self::Inventory(command) => command.run(),
             Self::Translate(command) => command.run(),
             Self::Render(command) => command.run(),

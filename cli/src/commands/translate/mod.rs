@@ -6,9 +6,10 @@ mod workload;
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use gatefold_model::resource::Vocabulary;
+use gatefold_model::{legacy::LegacyMode, resource::Vocabulary};
 
-use self::{mappings::Mappings, workload::Translator};
+pub use self::mappings::Mappings;
+use self::workload::Translator;
 use crate::{
     manifest::Manifest,
     output::{self, ObjectOutput},
@@ -24,7 +25,7 @@ pub struct Translate {
     /// Pods or objects with pod templates, as YAML or JSON; - is standard input
     #[arg(short, long, value_name = "WORKLOAD")]
     filename: PathBuf,
-    /// AcceleratorFunctions and FpgaRegions. Those without a namespace count as being in the workload's. Repeatable
+    /// Mappings of any kind, catalogs and bindings. Those without a namespace count as being in the workload's. Repeatable
     #[arg(long, value_name = "FILE", required = true)]
     mappings: Vec<PathBuf>,
     /// The namespace of objects that name none [default: default]
@@ -33,6 +34,12 @@ pub struct Translate {
     /// A further resource domain that the webhook guards, such as amd.com. Repeatable
     #[arg(long, value_name = "DOMAIN")]
     guarded_domain: Vec<String>,
+    /// Let intel.com/fpga-NAME ask for a mapping, as the chart's legacyApi.enabled does
+    #[arg(long)]
+    legacy_names: bool,
+    /// The mode of functions that are written as v1: preprogrammed or orchestrated
+    #[arg(long, value_name = "MODE", default_value = "preprogrammed")]
+    legacy_mode: LegacyMode,
     #[command(flatten)]
     output: ObjectOutput,
 }
@@ -41,12 +48,16 @@ impl Translate {
     pub fn run(self) -> Result<()> {
         let from_stdin = self.mappings.iter().chain([&self.filename]).filter(|path| path.as_os_str() == "-");
         ensure!(from_stdin.count() <= 1, "only one of the files can be standard input");
-        let mut mappings = Mappings::default();
+        let mut mappings = Mappings::new(self.legacy_mode);
         self.mappings.iter().try_for_each(|path| mappings.add(&Manifest::read(path)?))?;
         mappings.warnings.iter().for_each(output::warn);
 
         let workload = Manifest::read(&self.filename)?;
-        let mut translator = Translator::new(mappings, Vocabulary { guarded_domains: self.guarded_domain, legacy_names: false }, self.namespace);
+        let mut translator = Translator::new(
+            mappings,
+            Vocabulary { guarded_domains: self.guarded_domain, legacy_names: self.legacy_names },
+            self.namespace,
+        );
         let objects: Vec<_> =
             workload.documents()?.iter().map(|object| translator.object(object)).collect::<Result<_>>()?;
         translator.warnings.iter().for_each(output::warn);

@@ -117,7 +117,7 @@ fn an_invalid_mapping_is_reported_and_takes_no_other_down() {
     let mut mappings = Mappings::default();
     mappings.add(&manifest("mappings", &file).unwrap()).unwrap();
     assert!(mappings.warnings[0].starts_with("mappings:8: AFU ID \"xyz\" must be"), "{:?}", mappings.warnings);
-    assert_eq!(mappings.table("default").unwrap().len(), 1);
+    assert_eq!(mappings.names("default").unwrap().table.len(), 1);
 }
 
 #[test]
@@ -138,4 +138,46 @@ fn values_survive_the_way_through_yaml() {
 fn a_no_break_space_is_pointed_out() {
     let error = translate(&POD.replace("kind: ", "kind:\u{a0}")).unwrap_err().to_string();
     assert!(error.contains("line 1 has a no-break space"), "{error}");
+}
+
+fn resource_given(mappings: &str) -> Result<String> {
+    let pod = &translate_with(POD, mappings)?[0];
+    let mut limits = pod["spec"]["containers"][0]["resources"]["limits"].as_object().into_iter().flatten();
+    Ok(limits.find(|(name, _)| *name != "cpu").map(|(name, _)| name.clone()).unwrap_or_default())
+}
+
+#[test]
+fn a_catalog_serves_only_its_members_and_only_where_it_is_bound() {
+    let alias =
+        "kind: FpgaAlias\nmetadata: {name: nlb3, namespace: library, labels: {tier: a}}\nspec: {resource: amd.com/u30}";
+    let catalog =
+        "kind: FpgaCatalog\nmetadata: {name: c}\nspec: {sourceNamespace: library, selector: {matchLabels: {tier: a}}}";
+    let all = [alias, catalog, "kind: FpgaCatalogBinding\nmetadata: {name: c}\nspec: {catalog: c}"].join("\n---\n");
+    assert_eq!(resource_given(&all).unwrap(), "amd.com/u30");
+    assert!(resource_given(&all.replacen("tier: a", "tier: b", 1)).is_err());
+    assert!(resource_given(&[alias, catalog].join("\n---\n")).is_err());
+    assert!(resource_given(&format!("{all}\n---\n{}", mapping(AFU))).unwrap().ends_with(INTERFACE));
+}
+
+#[test]
+fn a_bitstream_counts_once_it_has_a_status() {
+    let digest = format!("sha256:{}", "ab".repeat(32));
+    let mut bitstream = json!({"kind": "Bitstream", "metadata": {"name": "nlb3"}, "spec": {"image": "r.test/a:1"}});
+    assert!(resource_given(&bitstream.to_string()).is_err());
+    bitstream["status"] = json!({"digest": digest, "resolvedImage": "", "format": "GBS", "interfaceId": INTERFACE, "afuId": AFU, "size": 1});
+    assert!(translate_with(POD, &bitstream.to_string()).unwrap()[0].to_string().contains(&digest));
+}
+
+#[test]
+fn a_v1_function_takes_the_interface_of_its_region_and_answers_to_the_older_name() {
+    let v1 = |kind, name, spec| json!({"apiVersion": "fpga.intel.com/v1", "kind": kind, "metadata": {"name": name}, "spec": spec});
+    let items = [
+        v1("AcceleratorFunction", "arria10-nlb3", json!({"afuId": AFU})),
+        v1("FpgaRegion", "arria10", json!({"interfaceId": INTERFACE})),
+    ];
+    let mut mappings = Mappings::new(LegacyMode::Orchestrated);
+    mappings.add(&manifest("mappings", &json!({"kind": "List", "items": items}).to_string()).unwrap()).unwrap();
+    let mut translator = Translator::new(mappings, Vocabulary { legacy_names: true, ..Vocabulary::default() }, None);
+    let workload = manifest("workload", &POD.replace("fpga.intel.com/", "intel.com/fpga-arria10-")).unwrap();
+    assert_eq!([translator.object(&workload.documents().unwrap()[0]).unwrap()], *translate(POD).unwrap());
 }

@@ -67,7 +67,7 @@ impl Translator {
         let name = self.namespace_of(object)?;
         let table = match self.tables.entry(name.clone()) {
             Entry::Occupied(entry) => entry.into_mut(),
-            Entry::Vacant(entry) => entry.insert(self.mappings.table(&name)?),
+            Entry::Vacant(entry) => entry.insert(self.mappings.names(&name)?.table),
         };
         let (pod, namespace) = (object.decode::<Pod>(path, value)?, table.namespace(&name));
         if pod.spec.containers().next().is_none() {

@@ -1,0 +1,68 @@
+//! Fetches mappings, catalogs and bindings, as far as the caller may read them.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Context, Result};
+use gatefold_crds::{
+    AcceleratorFunction, Bitstream, FpgaAlias, FpgaCatalog, FpgaCatalogBinding, FpgaRegion, Mapping, declare,
+};
+use serde::{Deserialize, de::DeserializeOwned};
+
+use super::{Cluster, collection, if_allowed, text};
+use crate::names::{Entry, Library};
+
+impl Cluster {
+    /// What bears on the pods of one namespace, or of all.
+    pub fn library(&self, namespace: Option<&str>) -> Result<Library> {
+        let mut library = Library { entries: self.mappings(namespace)?, ..Library::default() };
+        let bindings = if_allowed(self.all::<FpgaCatalogBinding>(namespace), "catalogs are left out")?;
+        for binding in bindings.into_iter().flatten() {
+            let [namespace, name] = ["namespace", "name"].map(|field| text(&binding["metadata"][field]).to_owned());
+            library.bindings.insert((namespace, name));
+        }
+
+        let mut sources = BTreeSet::new();
+        for name in library.bindings.iter().map(|(_, catalog)| catalog).collect::<BTreeSet<_>>() {
+            let catalog = self.get(&collection::<FpgaCatalog>(None), name);
+            let Some(catalog) = if_allowed(catalog, &format!("catalog {name} is left out"))?.flatten() else {
+                continue;
+            };
+            let spec = FpgaCatalog::deserialize(&catalog).with_context(|| format!("cannot read catalog {name}"))?.spec;
+            let source = &spec.source_namespace;
+            if namespace.is_some_and(|own| own != source) && sources.insert(source.clone()) {
+                let consequence = format!("the mappings that catalog {name} takes from {source} are left out");
+                library.entries.extend(if_allowed(self.mappings(Some(source)), &consequence)?.into_iter().flatten());
+            }
+            library.catalogs.insert(name.clone(), spec);
+        }
+        Ok(library)
+    }
+
+    /// Fails for want of rights only if no kind can be read.
+    fn mappings(&self, namespace: Option<&str>) -> Result<Vec<Entry>> {
+        let kinds = [
+            self.entries::<AcceleratorFunction>(namespace),
+            self.entries::<FpgaRegion>(namespace),
+            self.entries::<Bitstream>(namespace),
+            self.entries::<FpgaAlias>(namespace),
+        ];
+        let (has_any, mut entries) = (kinds.iter().any(Result::is_ok), Vec::new());
+        for kind in kinds {
+            entries.extend(if has_any { if_allowed(kind, "a kind is left out")?.unwrap_or_default() } else { kind? });
+        }
+        Ok(entries)
+    }
+
+    /// As in the controller, an object that cannot be decoded is an invalid mapping.
+    fn entries<M: Mapping + DeserializeOwned>(&self, namespace: Option<&str>) -> Result<Vec<Entry>> {
+        let entry = |object: &serde_json::Value| match M::deserialize(object) {
+            Ok(mapping) => Ok(Entry::of(&mapping)),
+            Err(error) => {
+                let meta = Deserialize::deserialize(&object["metadata"])?;
+                let declaration = declare(M::KIND, &meta, Err(format!("it cannot be read: {error}")));
+                Ok(Entry { declaration, labels: Default::default(), status: Default::default() })
+            }
+        };
+        self.all::<M>(namespace)?.iter().map(entry).collect()
+    }
+}

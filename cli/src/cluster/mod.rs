@@ -1,0 +1,222 @@
+//! The API server, reached with the caller's kubeconfig and rights. Calls block, since commands are sequential.
+
+mod library;
+
+use std::{path::PathBuf, time::Duration};
+
+use anyhow::{Context, Result, anyhow};
+use futures::{StreamExt, stream};
+use gatefold_crds::FpgaNode;
+use kube::{
+    Api, Client, Config, Resource,
+    api::{GetParams, ListParams, Patch, PatchParams, PostParams},
+    config::{KubeConfigOptions, Kubeconfig},
+    core::{Request, Status},
+    runtime::{WatchStreamExt, watcher},
+};
+use serde_json::Value;
+use tokio::runtime::Runtime;
+
+use crate::{fleet::Fleet, output};
+
+const PAGE_SIZE: u32 = 500;
+const MAX_CONCURRENT_REQUESTS: usize = 32;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Cluster")]
+pub struct Connection {
+    /// The kubeconfig to use, in place of $KUBECONFIG or ~/.kube/config
+    #[arg(long, value_name = "FILE")]
+    kubeconfig: Option<PathBuf>,
+    /// The kubeconfig's context to use
+    #[arg(long)]
+    context: Option<String>,
+    /// The namespace, in place of the context's
+    #[arg(short, long, value_parser = object_name)]
+    pub namespace: Option<String>,
+    /// A user to act as
+    #[arg(long = "as", value_name = "USER")]
+    user: Option<String>,
+    /// A group to act as. Repeatable
+    #[arg(long = "as-group", value_name = "GROUP", requires = "user")]
+    groups: Vec<String>,
+    /// How long to wait for each answer
+    #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = humantime::parse_duration)]
+    request_timeout: Duration,
+}
+
+/// Names become parts of URLs.
+pub fn object_name(text: &str) -> Result<String, String> {
+    let is_allowed = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || "-.".contains(c);
+    match text.starts_with(|c: char| c.is_ascii_alphanumeric()) && text.chars().all(is_allowed) {
+        true => Ok(text.to_owned()),
+        false => Err("a name has only lowercase letters, digits, - and .".to_owned()),
+    }
+}
+
+impl Connection {
+    pub fn open(&self) -> Result<Cluster> {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let client = runtime.block_on(self.client())?;
+        let namespace = self.namespace.clone().unwrap_or_else(|| client.default_namespace().to_owned());
+        Ok(Cluster { client, namespace, timeout: self.request_timeout, runtime })
+    }
+
+    async fn client(&self) -> Result<Client> {
+        let options = KubeConfigOptions { context: self.context.clone(), ..KubeConfigOptions::default() };
+        let file = self.kubeconfig.as_ref().map_or_else(Kubeconfig::read, Kubeconfig::read_from);
+        let mut config = match file {
+            Ok(file) => Config::from_custom_kubeconfig(file, &options).await,
+            Err(error) if self.kubeconfig.is_none() && self.context.is_none() => Config::incluster().or(Err(error)),
+            Err(error) => Err(error),
+        }
+        .map_err(|error| anyhow!("cannot use the kubeconfig: {error}"))?;
+        if self.user.is_some() {
+            config.auth_info.impersonate = self.user.clone();
+            config.auth_info.impersonate_groups = Some(self.groups.clone());
+        }
+        // Or a replica that is down would be asked again and again, until the timeout hid its error.
+        config.default_retry = false;
+        Client::try_from(config).map_err(|error| anyhow!("cannot use the kubeconfig: {error}"))
+    }
+}
+
+/// The API server's own account of why it did not do something.
+#[derive(Debug)]
+pub struct Rejection(Box<Status>);
+
+impl std::fmt::Display for Rejection {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(self.0.message.trim())
+    }
+}
+
+impl std::error::Error for Rejection {}
+
+pub fn has_code(error: &anyhow::Error, code: u16) -> bool {
+    error.downcast_ref::<Rejection>().is_some_and(|rejection| rejection.0.code == code)
+}
+
+/// `None`, with a warning that says `consequence`, if the caller lacks the right.
+pub fn if_allowed<T>(result: Result<T>, consequence: &str) -> Result<Option<T>> {
+    match result {
+        Err(error) if has_code(&error, 403) => {
+            output::warn(format_args!("{consequence}: {error}"));
+            Ok(None)
+        }
+        result => result.map(Some),
+    }
+}
+
+/// The URL of a kind's objects in one namespace, or in all.
+pub fn collection<K: Resource<DynamicType = ()>>(namespace: Option<&str>) -> String {
+    K::url_path(&(), namespace)
+}
+
+/// The elements of a list, which may be absent.
+pub fn each(list: &Value) -> impl Iterator<Item = &Value> + Clone {
+    list.as_array().into_iter().flatten()
+}
+
+/// A string, which may be absent.
+pub fn text(value: &Value) -> &str {
+    value.as_str().unwrap_or_default()
+}
+
+/// An object's condition of this type, or null.
+pub fn condition<'a>(object: &'a Value, name: &str) -> &'a Value {
+    each(&object["status"]["conditions"]).find(|condition| condition["type"] == name).unwrap_or(&Value::Null)
+}
+
+pub struct Cluster {
+    pub namespace: String,
+    client: Client,
+    timeout: Duration,
+    runtime: Runtime,
+}
+
+impl Cluster {
+    async fn send(&self, request: http::Request<Vec<u8>>) -> Result<String> {
+        let reply = tokio::time::timeout(self.timeout, self.client.request_text(request)).await;
+        match reply.map_err(|_| anyhow!("the API server did not answer within {:?}", self.timeout))? {
+            Ok(body) => Ok(body),
+            Err(kube::Error::Api(status)) => Err(Rejection(status).into()),
+            Err(error) => Err(anyhow!("cannot reach the API server: {}", anyhow!(error).root_cause())),
+        }
+    }
+
+    fn call(&self, request: http::Request<Vec<u8>>) -> Result<Value> {
+        serde_json::from_str(&self.runtime.block_on(self.send(request))?).context("the API server's answer is not JSON")
+    }
+
+    pub fn get(&self, collection: &str, name: &str) -> Result<Option<Value>> {
+        match self.call(Request::new(collection).get(name, &GetParams::default())?) {
+            Err(error) if has_code(&error, 404) => Ok(None),
+            result => result.map(Some),
+        }
+    }
+
+    pub fn list(&self, collection: &str, params: ListParams) -> Result<Vec<Value>> {
+        let (mut params, mut objects) = (params.limit(PAGE_SIZE), Vec::new());
+        loop {
+            let mut page =
+                self.call(Request::new(collection).list(&params)?).map_err(|error| match has_code(&error, 404) {
+                    true => anyhow!("the cluster does not serve {collection}; is Gatefold installed?"),
+                    false => error,
+                })?;
+            objects.extend(page["items"].as_array_mut().map(std::mem::take).unwrap_or_default());
+            match text(&page["metadata"]["continue"]) {
+                "" => return Ok(objects),
+                token => params = params.continue_token(token),
+            }
+        }
+    }
+
+    pub fn all<K: Resource<DynamicType = ()>>(&self, namespace: Option<&str>) -> Result<Vec<Value>> {
+        self.list(&collection::<K>(namespace), ListParams::default())
+    }
+
+    pub fn merge(&self, collection: &str, name: &str, patch: &Value) -> Result<Value> {
+        let params = PatchParams { field_manager: Some("kubectl-fpga".to_owned()), ..PatchParams::default() };
+        self.call(Request::new(collection).patch(name, &params, &Patch::Merge(patch))?)
+    }
+
+    /// Passes an object through admission, and stores nothing.
+    pub fn try_create(&self, collection: &str, object: &Value) -> Result<Value> {
+        let params = PostParams { dry_run: true, field_manager: None };
+        self.call(Request::new(collection).create(&params, serde_json::to_vec(object)?)?)
+    }
+
+    /// The bodies at these URLs, in their order.
+    pub fn fetch(&self, urls: &[String]) -> Vec<Result<String>> {
+        let fetch = |url| async move { self.send(http::Request::get(url).body(Vec::new())?).await };
+        self.runtime.block_on(stream::iter(urls).map(fetch).buffered(MAX_CONCURRENT_REQUESTS).collect())
+    }
+
+    pub fn fleet(&self) -> Result<Fleet> {
+        let decode = |node: Value| {
+            let name = text(&node["metadata"]["name"]).to_owned();
+            let unreadable = |error| output::warn(format_args!("FpgaNode {name} cannot be read: {error}"));
+            serde_json::from_value(node).map_err(unreadable).ok()
+        };
+        Ok(Fleet(self.all::<FpgaNode>(None)?.into_iter().filter_map(decode).collect()))
+    }
+
+    /// Follows the `FpgaNode`s, across lost connections, until `handle` fails or the caller turns out to lack the right.
+    pub fn watch_fleet(&self, mut handle: impl FnMut(watcher::Event<FpgaNode>) -> Result<()>) -> Result<()> {
+        self.runtime.block_on(async {
+            let events = watcher(Api::<FpgaNode>::all(self.client.clone()), watcher::Config::default());
+            let mut events = events.default_backoff().boxed();
+            while let Some(event) = events.next().await {
+                match event {
+                    Ok(event) => handle(event)?,
+                    Err(
+                        watcher::Error::WatchStartFailed(kube::Error::Api(status)) | watcher::Error::WatchError(status),
+                    ) if status.is_forbidden() => return Err(Rejection(status).into()),
+                    Err(error) => output::warn(format_args!("trying again: {error}")),
+                }
+            }
+            Ok(())
+        })
+    }
+}

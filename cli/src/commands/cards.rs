@@ -1,0 +1,199 @@
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use anyhow::{Result, ensure};
+use gatefold_crds::Cordon;
+use gatefold_model::{
+    id::{AfuId, InterfaceId},
+    inventory::CardStatus,
+    mapping::{Grant, Target},
+    mode::Mode,
+};
+use kube::{ResourceExt, runtime::watcher::Event};
+
+use crate::{
+    cluster::{Cluster, Connection, if_allowed, object_name},
+    fleet::{self, Card},
+    listing::{Format, Listing, joined},
+    names::Names,
+    output::{self, cell},
+};
+
+const HEADER: [&str; 11] =
+    ["NODE", "CARD", "MODEL", "MODE", "FUNCTION", "HOLDER", "HEALTH", "DRIVER", "NUMA", "INTERFACE", "RESOURCES"];
+const WIDE_COLUMNS: usize = 4;
+
+/// List the cluster's cards, with their functions, health and holders
+#[derive(clap::Args)]
+#[command(after_help = "\
+Functions are called by the names that they have in the namespace.
+
+Examples:
+  kubectl fpga cards -A
+  kubectl fpga cards node-1 --watch -o wide")]
+pub struct Cards {
+    /// Only this node's cards
+    #[arg(value_parser = object_name)]
+    node: Option<String>,
+    /// Take the names of functions from every namespace
+    #[arg(short = 'A', long)]
+    all_namespaces: bool,
+    /// Then print each card again when it changes
+    #[arg(short, long)]
+    watch: bool,
+    #[command(flatten)]
+    output: Listing,
+    #[command(flatten)]
+    connection: Connection,
+}
+
+#[derive(serde::Serialize)]
+struct Report<'a> {
+    cards: &'a [View],
+}
+
+#[derive(Clone, PartialEq, serde::Serialize)]
+struct View {
+    node: String,
+    mode: Option<Mode>,
+    #[serde(flatten)]
+    status: CardStatus,
+    /// For each port that holds a function, its name, or else its ID.
+    functions: Vec<String>,
+    cordon: Option<Cordon>,
+    /// Only in a watch.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    removed: bool,
+}
+
+type FunctionNames = HashMap<(InterfaceId, AfuId), String>;
+
+impl Cards {
+    pub fn run(self) -> Result<()> {
+        let cluster = self.connection.open()?;
+        let only = (!self.all_namespaces).then_some(&*cluster.namespace);
+        let mut fleet = cluster.fleet()?;
+        if let Some(name) = &self.node {
+            fleet.0.retain(|node| node.name_any() == *name);
+            ensure!(self.watch || !fleet.0.is_empty(), "no agent has reported a card on node {name}");
+        }
+        let library = if_allowed(cluster.library(only), "functions are shown by their IDs")?.unwrap_or_default();
+        let names = function_names(&library.resolve(), only);
+        let cards: Vec<_> = fleet.cards().map(|card| view(card, &names)).collect();
+        if self.watch {
+            return self.follow(&cluster, &names, cards);
+        }
+        self.output.print(&Report { cards: &cards }, rows(&cards), WIDE_COLUMNS)
+    }
+
+    fn follow(&self, cluster: &Cluster, names: &FunctionNames, first: Vec<View>) -> Result<()> {
+        let mut known = BTreeMap::<_, Vec<_>>::new();
+        self.print_changes(&first, &first, true)?;
+        first.iter().for_each(|card| known.entry(card.node.clone()).or_default().push(card.clone()));
+        let mut relisted = BTreeSet::new();
+        cluster.watch_fleet(|event| {
+            let updates: Vec<(String, Vec<View>)> = match event {
+                Event::Init => {
+                    relisted.clear();
+                    Vec::new()
+                }
+                Event::Apply(node) | Event::InitApply(node) => {
+                    relisted.insert(node.name_any());
+                    vec![(node.name_any(), fleet::cards_of(&node).map(|card| view(card, names)).collect())]
+                }
+                Event::Delete(node) => vec![(node.name_any(), Vec::new())],
+                Event::InitDone => {
+                    known.keys().filter(|name| !relisted.contains(*name)).map(|name| (name.clone(), vec![])).collect()
+                }
+            };
+            for (node, now) in updates {
+                if self.node.as_ref().is_none_or(|only| *only == node) {
+                    let before = known.insert(node, now.clone()).unwrap_or_default();
+                    self.print_changes(&changes(&before, &now), &first, false)?;
+                }
+            }
+            Ok(())
+        })
+    }
+
+    /// Rows are laid out as if beneath `first`, so that the columns stay aligned.
+    fn print_changes(&self, cards: &[View], first: &[View], with_header: bool) -> Result<()> {
+        output::write(match self.output.output {
+            Format::Json => cards.iter().map(output::json).collect::<Result<String>>()?,
+            Format::Yaml => {
+                cards.iter().map(|card| Ok(format!("---\n{}", output::yaml(card)?))).collect::<Result<_>>()?
+            }
+            Format::Table | Format::Wide if with_header => self.output.table(rows(cards), WIDE_COLUMNS) + "\n",
+            Format::Table | Format::Wide if cards.is_empty() => String::new(),
+            Format::Table | Format::Wide => {
+                let table = self.output.table(rows(&[first, cards].concat()), WIDE_COLUMNS);
+                table.lines().skip(1 + first.len()).map(|line| format!("{line}\n")).collect()
+            }
+        })
+    }
+}
+
+fn changes(before: &[View], now: &[View]) -> Vec<View> {
+    let gone = before.iter().filter(|old| now.iter().all(|new| new.status.pci_address != old.status.pci_address));
+    let changed = now.iter().filter(|new| !before.contains(new)).cloned();
+    changed.chain(gone.map(|old| View { removed: true, ..old.clone() })).collect()
+}
+
+/// Of several names for a function, the first in sort order.
+fn function_names(names: &Names, only: Option<&str>) -> FunctionNames {
+    let mut found = FunctionNames::new();
+    for namespace in only.map_or_else(|| names.namespaces(), |only| [only].into()) {
+        for name in names.of(namespace) {
+            if let Ok(
+                Target::Preprogrammed { interface, afu, .. } | Target::Orchestrated(Grant { interface, afu, .. }),
+            ) = name.target.map(|target| &**target)
+            {
+                found.entry((*interface, *afu)).or_insert_with(|| name.name.to_owned());
+            }
+        }
+    }
+    found
+}
+
+fn view(card: Card, names: &FunctionNames) -> View {
+    let name = |afu: AfuId| {
+        let name = card.status.interface_id.and_then(|interface| names.get(&(interface, afu)));
+        name.cloned().unwrap_or_else(|| afu.to_string())
+    };
+    View {
+        node: card.node.to_owned(),
+        mode: card.mode,
+        status: card.status.clone(),
+        functions: card.status.ports.iter().filter_map(|port| port.afu_id).map(name).collect(),
+        cordon: card.cordon.cloned(),
+        removed: false,
+    }
+}
+
+fn rows(cards: &[View]) -> Vec<Vec<String>> {
+    [HEADER.map(str::to_owned)].into_iter().chain(cards.iter().map(row)).map(Vec::from).collect()
+}
+
+fn row(card: &View) -> [String; 11] {
+    let status = &card.status;
+    let holders = status.devices.iter().filter_map(|device| device.holder.as_ref());
+    let holders: BTreeSet<_> = holders.map(|holder| format!("{}/{}", holder.namespace, holder.pod)).collect();
+    let cordon = card.cordon.as_ref().map(|cordon| match &cordon.reason {
+        Some(reason) => format!("Cordoned: {reason}"),
+        None => "Cordoned".to_owned(),
+    });
+    let health: Vec<_> =
+        [Some(output::health(&status.health)), cordon, status.note.clone()].into_iter().flatten().collect();
+    [
+        card.node.clone(),
+        status.pci_address.clone(),
+        cell(status.model.as_ref()),
+        cell(card.mode),
+        joined(card.functions.clone()),
+        joined(holders),
+        if card.removed { "Removed".to_owned() } else { health.join("; ").replace('\n', " ") },
+        cell(status.driver.as_ref()),
+        cell(status.numa_node),
+        cell(status.interface_id),
+        joined(status.resources.clone()),
+    ]
+}

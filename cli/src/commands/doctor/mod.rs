@@ -1,0 +1,140 @@
+mod certificates;
+mod daemons;
+mod objects;
+mod quotas;
+
+use anyhow::{Result, ensure};
+use k8s_openapi::api::admissionregistration::v1::{MutatingWebhookConfiguration, ValidatingWebhookConfiguration};
+
+use crate::{
+    cluster::{Cluster, Connection, collection, has_code, object_name},
+    exit::Failure,
+    listing::{Colour, paint},
+    output::{self, Output},
+};
+
+const MAX_LINES: usize = 20;
+
+/// Check an install of Gatefold
+#[derive(clap::Args)]
+#[command(after_help = "\
+It changes nothing, and exits with 5 if it finds a fault. A check that needs rights which you lack is skipped.
+Quotas are checked in every namespace, unless one is given.
+
+Examples:
+  kubectl fpga doctor
+  kubectl fpga doctor -n team-a -o json")]
+pub struct Doctor {
+    /// Where Gatefold runs [default: where its webhook configuration points, or gatefold-system]
+    #[arg(long, value_name = "NAMESPACE", value_parser = object_name)]
+    gatefold_namespace: Option<String>,
+    #[command(flatten)]
+    output: Output,
+    #[command(flatten)]
+    connection: Connection,
+}
+
+/// From best to worst.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Status {
+    Ok,
+    Skipped,
+    Warning,
+    Fault,
+}
+
+#[derive(Debug, Default)]
+struct Verdict(Vec<(Status, String)>);
+
+impl Verdict {
+    fn add(&mut self, status: Status, message: impl Into<String>) {
+        self.0.push((status, message.into()));
+    }
+
+    fn fault(&mut self, message: impl Into<String>) {
+        self.add(Status::Fault, message);
+    }
+
+    /// Says what was checked, if nothing was found.
+    fn or(mut self, message: impl Into<String>) -> Self {
+        if self.0.is_empty() {
+            self.add(Status::Ok, message);
+        }
+        self
+    }
+
+    fn status(&self) -> Status {
+        self.0.iter().map(|(status, _)| *status).max().unwrap_or(Status::Ok)
+    }
+}
+
+#[derive(serde::Serialize)]
+struct Report {
+    checks: Vec<Check>,
+}
+
+#[derive(serde::Serialize)]
+struct Check {
+    name: &'static str,
+    status: Status,
+    messages: Vec<String>,
+}
+
+impl Doctor {
+    pub fn run(self) -> Result<()> {
+        let cluster = &self.connection.open()?;
+        // Without an API server, or with bad credentials, every check would say the same.
+        cluster.fetch(&["/api".to_owned()]).into_iter().try_for_each(|reply| reply.map(drop))?;
+        let system = &self.gatefold_namespace.clone().unwrap_or_else(|| system_namespace(cluster));
+        let checks = vec![
+            check("crds", objects::crds(cluster)),
+            check("webhooks", objects::webhooks(cluster)),
+            check("certificates", certificates::check(cluster, system)),
+            check("replicas", daemons::replicas(cluster, system)),
+            check("agents", daemons::agents(cluster, system)),
+            check("cards", objects::cards(cluster)),
+            check("admission", objects::admission(cluster)),
+            check("intel-webhook", objects::intel_webhook(cluster)),
+            check("quotas", quotas::check(cluster, self.connection.namespace.as_deref())),
+        ];
+        let report = Report { checks };
+        self.output.print(&report, |report| report.checks.iter().map(lines).collect())?;
+        ensure!(report.checks.iter().all(|check| check.status != Status::Fault), Failure::Found);
+        Ok(())
+    }
+}
+
+/// The mutating and the validating one.
+fn configuration_collections() -> [String; 2] {
+    [collection::<MutatingWebhookConfiguration>(None), collection::<ValidatingWebhookConfiguration>(None)]
+}
+
+fn system_namespace(cluster: &Cluster) -> String {
+    let configuration = cluster.get(&configuration_collections()[0], "gatefold").ok().flatten().unwrap_or_default();
+    configuration["webhooks"][0]["clientConfig"]["service"]["namespace"]
+        .as_str()
+        .unwrap_or("gatefold-system")
+        .to_owned()
+}
+
+fn check(name: &'static str, verdict: Result<Verdict>) -> Check {
+    let mut verdict = verdict.unwrap_or_else(|error| {
+        Verdict(vec![(if has_code(&error, 403) { Status::Skipped } else { Status::Fault }, format!("{error:#}"))])
+    });
+    verdict.0.sort_by_key(|(status, _)| std::cmp::Reverse(*status));
+    Check { name, status: verdict.status(), messages: verdict.0.into_iter().map(|(_, message)| message).collect() }
+}
+
+fn lines(Check { name, status, messages }: &Check) -> String {
+    let colour = match status {
+        Status::Ok => Colour::Green,
+        Status::Skipped | Status::Warning => Colour::Yellow,
+        Status::Fault => Colour::Red,
+    };
+    let rest =
+        (messages.len() > MAX_LINES).then(|| format!("and {} more, which -o json lists", messages.len() - MAX_LINES));
+    let messages = Vec::from_iter(messages.iter().take(MAX_LINES).cloned().chain(rest)).join("\n");
+    let messages = output::printable(&messages).replace('\n', &format!("\n{:24}", ""));
+    format!("{} {name:15}{messages}\n", paint(&format!("{:8}", format!("{status:?}").to_lowercase()), colour))
+}

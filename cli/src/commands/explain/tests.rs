@@ -1,0 +1,48 @@
+use serde_json::json;
+
+use super::{finding::Step, *};
+
+const REGION: &str = "fpga.intel.com/region-69528db6eb31577a8c3668f9faa081f6";
+const BLIND: Surroundings = Surroundings { names: Vec::new(), fleet: None };
+
+fn container(resource: &str, units: u32) -> Value {
+    json!({"resources": {"limits": {resource: units.to_string(), "cpu": "1"}}})
+}
+
+#[test]
+fn a_plain_init_container_shares_devices_with_later_ones_and_a_sidecar_does_not() {
+    let card = |units| container("cards.gatefold.dev/a", units);
+    let mut sidecar = card(1);
+    sidecar["restartPolicy"] = "Always".into();
+    let units = |init: Value| needs::of(&json!({"initContainers": init, "containers": [card(2)]}), &BLIND)[0].units;
+    assert_eq!([json!([card(1)]), json!([sidecar]), json!([sidecar, card(4)])].map(units), [2, 3, 5]);
+}
+
+#[test]
+fn without_the_cards_the_schedulers_verdict_decides() {
+    for (verdict, step) in
+        [(format!("1 Insufficient {REGION}."), Step::Capacity), ("1 Insufficient cpu.".into(), Step::Scheduling)]
+    {
+        let conditions = json!([{"type": "PodScheduled", "message": verdict}]);
+        let pod = json!({"spec": {"containers": [container(REGION, 1)]}, "status": {"conditions": conditions}});
+        assert_eq!(pod::explain(&pod, &[], &BLIND).step, step);
+    }
+}
+
+#[test]
+fn an_image_that_cannot_be_pulled_is_not_blamed_on_the_card() {
+    let state = json!({"waiting": {"reason": "ErrImagePull", "message": "not found"}});
+    let spec = json!({"nodeName": "a", "containers": [container(REGION, 1)]});
+    let pod = json!({"spec": spec, "status": {"containerStatuses": [{"state": state}]}});
+    assert_eq!(pod::explain(&pod, &[], &BLIND).step, Step::Container);
+}
+
+#[test]
+fn a_refusal_that_a_job_has_got_over_is_not_reported() {
+    let job = json!({"kind": "Job", "spec": {"parallelism": 2}});
+    let event = |reason, time| json!({"reason": reason, "lastTimestamp": time, "message": "exceeded quota"});
+    let step = |pods: &[Value], events: &[Value]| workload::explain(&job, pods, events, &BLIND).map(|found| found.step);
+    assert_eq!(step(&[json!({})], &[event("SuccessfulCreate", "1"), event("FailedCreate", "1")]), Some(Step::Quota));
+    assert_eq!(step(&[json!({})], &[event("FailedCreate", "1"), event("SuccessfulCreate", "2")]), None);
+    assert_eq!(step(&[json!({}), json!({})], &[event("FailedCreate", "1")]), None);
+}

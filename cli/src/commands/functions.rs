@@ -1,0 +1,136 @@
+use std::collections::HashMap;
+
+use anyhow::Result;
+use gatefold_model::{
+    id::{AfuId, Digest, InterfaceId},
+    mapping::Target,
+    mode::Mode,
+    resource,
+};
+
+use crate::{
+    cluster::{Connection, if_allowed},
+    fleet::Fleet,
+    listing::Listing,
+    names::Name,
+    output::{self, cell},
+};
+
+/// List the names that a namespace's pods may ask for, and how many devices serve each
+#[derive(clap::Args)]
+#[command(after_help = "\
+A pod asks for a name as the resource gatefold.dev/NAME or fpga.intel.com/NAME.
+
+Examples:
+  kubectl fpga functions -n team-a
+  kubectl fpga functions -A -o wide")]
+pub struct Functions {
+    /// List the names of every namespace
+    #[arg(short = 'A', long)]
+    all_namespaces: bool,
+    #[command(flatten)]
+    output: Listing,
+    #[command(flatten)]
+    connection: Connection,
+}
+
+#[derive(serde::Serialize)]
+struct Report<'a> {
+    functions: Vec<Function<'a>>,
+}
+
+#[derive(Default, serde::Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Function<'a> {
+    namespace: &'a str,
+    name: &'a str,
+    kind: String,
+    catalog: Option<&'a str>,
+    problem: Option<String>,
+    mode: Option<Mode>,
+    resource: Option<String>,
+    quota_key: Option<String>,
+    interface_id: Option<InterfaceId>,
+    afu_id: Option<AfuId>,
+    digest: Option<Digest>,
+    free_devices: Option<u32>,
+    total_devices: Option<u32>,
+}
+
+/// Free and total devices, by resource and mode.
+type Counts = HashMap<(String, Option<Mode>), (u32, u32)>;
+
+impl Functions {
+    pub fn run(self) -> Result<()> {
+        let cluster = self.connection.open()?;
+        let only = (!self.all_namespaces).then_some(&*cluster.namespace);
+        let names = cluster.library(only)?.resolve();
+        let counts = if_allowed(cluster.fleet(), "free devices are not counted")?.as_ref().map(count);
+        let mut functions = Vec::new();
+        for namespace in only.map_or_else(|| names.namespaces(), |only| [only].into()) {
+            functions.extend(names.of(namespace).into_iter().map(|name| describe(namespace, name, counts.as_ref())));
+        }
+        if functions.is_empty() {
+            output::warn(format_args!("no mapping was found in {}", only.unwrap_or("any namespace")));
+        }
+        let header =
+            ["NAMESPACE", "NAME", "KIND", "CATALOG", "MODE", "FREE", "TOTAL", "RESOURCE", "INTERFACE", "AFU", "DIGEST"];
+        let rows = [header.map(str::to_owned)].into_iter().chain(functions.iter().map(row));
+        let rows = rows.map(|row| row.into_iter().skip(only.iter().len()).collect()).collect();
+        self.output.print(&Report { functions }, rows, 3)
+    }
+}
+
+fn count(fleet: &Fleet) -> Counts {
+    let mut counts = Counts::new();
+    for (card, device) in fleet.devices() {
+        let (free, total) = counts.entry((device.resource.clone(), device.mode)).or_default();
+        *free += u32::from(card.obstacle(device).is_none());
+        *total += 1;
+    }
+    counts
+}
+
+fn describe<'a>(namespace: &'a str, name: Name<'a>, counts: Option<&Counts>) -> Function<'a> {
+    let Name { name, entry, catalog, target } = name;
+    let bare = Function { namespace, name, catalog, kind: entry.declaration.kind.to_string(), ..Function::default() };
+    let target = match target {
+        Ok(target) => target,
+        Err(problem) => return Function { problem: Some(problem), ..bare },
+    };
+    let (interface_id, afu_id, digest) = match **target {
+        Target::Preprogrammed { interface, afu, .. } => (Some(interface), Some(afu), None),
+        Target::Orchestrated(grant) => (Some(grant.interface), Some(grant.afu), grant.digest),
+        Target::Region(interface) => (Some(interface), None, None),
+        Target::Xclbin { digest, .. } => (None, None, Some(digest)),
+        Target::Alias(_) => (None, None, None),
+    };
+    let counted = counts.map(|counts| counts.get(&(target.resource(), target.mode())).copied().unwrap_or_default());
+    Function {
+        mode: target.mode(),
+        resource: Some(target.resource()),
+        quota_key: Some(resource::quota_key(&target.resource())),
+        free_devices: counted.map(|(free, _)| free),
+        total_devices: counted.map(|(_, total)| total).or(entry.status.matching_devices),
+        interface_id,
+        afu_id,
+        digest,
+        ..bare
+    }
+}
+
+fn row(function: &Function) -> [String; 11] {
+    [
+        function.namespace.to_owned(),
+        function.name.to_owned(),
+        function.kind.clone(),
+        cell(function.catalog),
+        cell(function.mode),
+        cell(function.free_devices),
+        cell(function.total_devices),
+        function.problem.as_ref().map_or(cell(function.resource.as_ref()), |problem| format!("<unusable: {problem}>")),
+        cell(function.interface_id),
+        cell(function.afu_id),
+        cell(function.digest),
+    ]
+}

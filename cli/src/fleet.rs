@@ -1,0 +1,50 @@
+//! The cluster's cards, as their `FpgaNode`s have them.
+
+use gatefold_crds::{Cordon, FpgaNode};
+use gatefold_model::{
+    inventory::{CardStatus, DeviceStatus},
+    mode::Mode,
+};
+
+pub struct Fleet(pub Vec<FpgaNode>);
+
+#[derive(Clone, Copy)]
+pub struct Card<'a> {
+    pub node: &'a str,
+    pub mode: Option<Mode>,
+    pub status: &'a CardStatus,
+    pub cordon: Option<&'a Cordon>,
+}
+
+pub fn cards_of(node: &FpgaNode) -> impl Iterator<Item = Card<'_>> {
+    node.status.iter().flat_map(move |all| {
+        all.cards.iter().map(move |status| Card {
+            node: node.metadata.name.as_deref().unwrap_or_default(),
+            mode: all.mode,
+            status,
+            cordon: node.spec.cordons.iter().find(|cordon| cordon.pci_address == status.pci_address),
+        })
+    })
+}
+
+impl Card<'_> {
+    /// Why a new pod cannot have this device of the card. `None` if it is free.
+    pub fn obstacle(&self, device: &DeviceStatus) -> Option<String> {
+        match &device.holder {
+            Some(holder) => Some(format!("held by {}/{}", holder.namespace, holder.pod)),
+            None if self.cordon.is_some() => Some("cordoned".to_owned()),
+            None if !device.health.healthy => Some(crate::output::health(&device.health)),
+            None => device.allocated.then(|| "handed out".to_owned()),
+        }
+    }
+}
+
+impl Fleet {
+    pub fn cards(&self) -> impl Iterator<Item = Card<'_>> {
+        self.0.iter().flat_map(cards_of)
+    }
+
+    pub fn devices(&self) -> impl Iterator<Item = (Card<'_>, &DeviceStatus)> {
+        self.cards().flat_map(|card| card.status.devices.iter().map(move |device| (card, device)))
+    }
+}

@@ -1,0 +1,130 @@
+//! What mapping, catalog and binding objects add up to, whether they come from a cluster or from files.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap},
+    sync::Arc,
+};
+
+use gatefold_crds::{FpgaCatalogSpec, Mapping, MappingStatus, condition};
+use gatefold_model::{
+    declaration::{self, Declaration, Kind},
+    mapping::Target,
+    table::{Change, Lookup, Table},
+};
+
+/// One mapping object.
+#[derive(Clone)]
+pub struct Entry {
+    pub declaration: Declaration,
+    pub labels: BTreeMap<String, String>,
+    pub status: MappingStatus,
+}
+
+impl Entry {
+    pub fn of(mapping: &impl Mapping) -> Self {
+        Self {
+            declaration: mapping.declaration(),
+            labels: mapping.meta().labels.clone().unwrap_or_default(),
+            status: mapping.mapping_status().cloned().unwrap_or_default(),
+        }
+    }
+
+    /// The controller knows more than the object's spec tells, such as why a registry refused.
+    fn problem(&self, own_finding: &str) -> String {
+        let reported = condition::ready(&self.status.conditions).filter(|ready| ready.status == "False");
+        reported.map_or(own_finding.to_owned(), |ready| format!("{}: {}", ready.reason, ready.message))
+    }
+}
+
+#[derive(Default)]
+pub struct Library {
+    pub entries: Vec<Entry>,
+    pub catalogs: BTreeMap<String, FpgaCatalogSpec>,
+    /// Pairs of a namespace and a catalog.
+    pub bindings: BTreeSet<(String, String)>,
+}
+
+#[derive(Default)]
+pub struct Names {
+    pub table: Table,
+    /// By namespace and name: the object that has the name, or else one that is invalid.
+    objects: BTreeMap<String, BTreeMap<String, Entry>>,
+    catalogs: BTreeMap<String, FpgaCatalogSpec>,
+}
+
+/// A name as the pods of one namespace meet it.
+pub struct Name<'a> {
+    pub name: &'a str,
+    pub entry: &'a Entry,
+    pub catalog: Option<&'a str>,
+    /// The error says why pods are refused the name.
+    pub target: Result<&'a Arc<Target>, String>,
+}
+
+impl Library {
+    pub fn resolve(self) -> Names {
+        let key = |one: &Declaration| (one.namespace.clone(), one.name.clone());
+        let regions = self.entries.iter().map(|entry| &entry.declaration).filter(|one| one.kind == Kind::FpgaRegion);
+        let regions: HashMap<_, _> = regions.map(|region| (key(region), region.clone())).collect();
+        let mut namesakes = BTreeMap::<_, Vec<_>>::new();
+        for mut entry in self.entries {
+            let key = key(&entry.declaration);
+            entry.declaration.find_interface(|name| regions.get(&(key.0.clone(), name.to_owned())));
+            namesakes.entry(key).or_default().push(entry);
+        }
+
+        let mut names = Names { catalogs: self.catalogs, ..Names::default() };
+        for ((namespace, name), entries) in namesakes {
+            let owner = declaration::owner(entries.iter().map(|entry| &entry.declaration)).map(|owner| owner.kind);
+            let is_owner = |entry: &Entry| owner.is_none_or(|kind| kind == entry.declaration.kind);
+            let Some(entry) = entries.into_iter().find(is_owner) else { continue };
+            let target = entry.declaration.target.clone().ok();
+            for (catalog, spec) in &names.catalogs {
+                if spec.source_namespace == namespace && spec.selector.matches(&entry.labels) {
+                    let (catalog, name, target) = (catalog.clone(), name.clone(), target.clone());
+                    names.table.apply(Change::Member { catalog, name, target });
+                }
+            }
+            names.table.apply(Change::Mapping { namespace: namespace.clone(), name: name.clone(), target });
+            names.objects.entry(namespace).or_default().insert(name, entry);
+        }
+        for (namespace, catalog) in &self.bindings {
+            names.table.bind(namespace, catalog, true);
+        }
+        names
+    }
+}
+
+impl Names {
+    /// Those that have a mapping or a binding.
+    pub fn namespaces(&self) -> BTreeSet<&str> {
+        let bound = self.table.bindings_after("", "").map(|(namespace, _)| namespace);
+        self.objects.keys().map(String::as_str).chain(bound).collect()
+    }
+
+    /// Sorted by name, with the names that pods are refused.
+    pub fn of<'a>(&'a self, namespace: &'a str) -> Vec<Name<'a>> {
+        let view = self.table.namespace(namespace);
+        let objects = |namespace: &str| self.objects.get(namespace).into_iter().flatten();
+        let mut candidates = Vec::from_iter(objects(namespace).map(|(name, entry)| (name, entry, None)));
+        for catalog in view.catalogs() {
+            let Some(spec) = self.catalogs.get(catalog) else { continue };
+            let members = objects(&spec.source_namespace).filter(|(_, entry)| spec.selector.matches(&entry.labels));
+            candidates.extend(members.map(|(name, entry)| (name, entry, Some(catalog))));
+        }
+
+        let mut names = BTreeMap::new();
+        for (name, entry, catalog) in candidates {
+            let target = match (view.lookup(name), &entry.declaration.target) {
+                (Lookup::Found(target, source), Ok(_)) if source == catalog => Ok(target),
+                (Lookup::Ambiguous(first, second), _) => {
+                    Err(format!("the catalogs {first} and {second} define it differently"))
+                }
+                (Lookup::Unknown, Err(problem)) => Err(entry.problem(problem)),
+                _ => continue,
+            };
+            names.entry(name).or_insert(Name { name, entry, catalog, target });
+        }
+        names.into_values().collect()
+    }
+}
