@@ -128,12 +128,18 @@ pub fn reply(uid: &str, verdict: &Result<Translation, String>) -> serde_json::Re
             response.warnings = warning.as_slice();
             if !patch.is_empty() {
                 response.patch_type = Some("JSONPatch");
-                response.patch = Some(STANDARD.encode(serde_json::to_vec(patch)?));
+                response.patch = Some(STANDARD.encode(to_json(patch)?));
             }
         }
         Err(message) => response.status = Some(Status { code: 403, reason: "Forbidden", message }),
     }
-    serde_json::to_vec(&Reply { api_version: API_VERSION, kind: KIND, response })
+    to_json(&Reply { api_version: API_VERSION, kind: KIND, response })
+}
+
+/// Starts with room for a usual patch, which `serde_json::to_vec` would move four times as it grows.
+fn to_json(value: &impl Serialize) -> serde_json::Result<Vec<u8>> {
+    let mut json = Vec::with_capacity(2048);
+    serde_json::to_writer(&mut json, value).map(|()| json)
 }
 
 #[cfg(test)]

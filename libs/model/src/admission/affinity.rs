@@ -2,9 +2,9 @@
 //!
 //! The requirement is `NotIn`, so a node that an autoscaler has yet to start, and that has no label, still fits.
 
-use serde_json::{Value, json};
+use serde::Serialize;
 
-use super::Operation;
+use super::{Addition, Operation};
 use crate::{
     mode::{MODE_LABEL, Mode},
     pod::{Spec, Term},
@@ -12,17 +12,36 @@ use crate::{
 
 const REQUIRED: &str = "requiredDuringSchedulingIgnoredDuringExecution";
 
+/// An `affinity`, or what is inside one.
+#[derive(Debug, PartialEq, Serialize)]
+pub enum Part {
+    #[serde(rename = "nodeAffinity")]
+    Affinity(Box<Part>),
+    #[serde(rename = "requiredDuringSchedulingIgnoredDuringExecution")]
+    NodeAffinity(Box<Part>),
+    #[serde(rename = "nodeSelectorTerms")]
+    Selector(Box<[Part]>),
+    #[serde(rename = "matchExpressions")]
+    Term(Box<[Part]>),
+    #[serde(untagged)]
+    Requirements(Box<[Part]>),
+    #[serde(untagged)]
+    Requirement { key: &'static str, operator: &'static str, values: Vec<Mode> },
+}
+
 pub fn avoid(spec: &Spec, modes: &[Mode], patch: &mut Vec<Operation>) {
     if modes.is_empty() {
         return;
     }
-    let requirement = || json!({"key": MODE_LABEL, "operator": "NotIn", "values": modes});
-    let selector = || json!({"nodeSelectorTerms": [{"matchExpressions": [requirement()]}]});
-    let mut add =
-        |path: &str, value: Value| patch.push(Operation::Add { path: ["/spec/affinity", path].concat(), value });
+    let requirement = || Part::Requirement { key: MODE_LABEL, operator: "NotIn", values: modes.to_vec() };
+    let selector = || Part::Selector(Box::new([Part::Term(Box::new([requirement()]))]));
+    let node_affinity = || Part::NodeAffinity(selector().into());
+    let mut add = |path: &str, part: Part| {
+        patch.push(Operation::Add { path: ["/spec/affinity", path].concat(), value: Addition::Affinity(part) });
+    };
 
-    let Some(affinity) = &spec.affinity else { return add("", json!({"nodeAffinity": {REQUIRED: selector()}})) };
-    let Some(node) = &affinity.node_affinity else { return add("/nodeAffinity", json!({REQUIRED: selector()})) };
+    let Some(affinity) = &spec.affinity else { return add("", Part::Affinity(node_affinity().into())) };
+    let Some(node) = &affinity.node_affinity else { return add("/nodeAffinity", node_affinity()) };
     let Some(required) = &node.required else { return add(&format!("/nodeAffinity/{REQUIRED}"), selector()) };
     // Terms are alternatives, so each of them needs the requirement.
     for (index, term) in required.terms.iter().flatten().enumerate() {
@@ -32,7 +51,7 @@ pub fn avoid(spec: &Spec, modes: &[Mode], patch: &mut Vec<Operation>) {
         let path = format!("/nodeAffinity/{REQUIRED}/nodeSelectorTerms/{index}/matchExpressions");
         match term.match_expressions {
             Some(_) => add(&format!("{path}/-"), requirement()),
-            None => add(&path, json!([requirement()])),
+            None => add(&path, Part::Requirements(Box::new([requirement()]))),
         }
     }
 }

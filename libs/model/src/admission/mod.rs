@@ -11,7 +11,7 @@ mod xclbins;
 
 pub use self::{
     container::MAX_UNITS,
-    patch::Operation,
+    patch::{Addition, Operation},
     refusal::{Problem, Refusal},
     xclbins::Xclbin,
 };

@@ -3,16 +3,31 @@
 use std::collections::BTreeMap;
 
 use serde::Serialize;
-use serde_json::{Value, json};
 
-use super::{container::Plan, variables};
+use super::{affinity, container::Plan, variables};
 use crate::pod::{Container, Place};
 
 #[derive(Debug, PartialEq, Serialize)]
 #[serde(tag = "op", rename_all = "lowercase")]
 pub enum Operation {
-    Add { path: String, value: Value },
+    Add { path: String, value: Addition },
     Remove { path: String },
+}
+
+/// What a patch can add. A tree of JSON values would take longer to build than the pod takes to read.
+#[derive(Debug, PartialEq, Serialize)]
+#[serde(untagged)]
+pub enum Addition {
+    Text(String),
+    Variable { name: String, value: String },
+    List(Vec<Addition>),
+    Affinity(affinity::Part),
+}
+
+impl From<&str> for Addition {
+    fn from(text: &str) -> Self {
+        Self::Text(text.to_owned())
+    }
 }
 
 pub fn container(place: Place, container: &Container, plan: &Plan, patch: &mut Vec<Operation>) {
@@ -51,7 +66,7 @@ fn resources(base: &str, plan: &Plan, patch: &mut Vec<Operation>) {
         }
     }
     for (resource, total) in totals.into_iter().filter(|(_, total)| total.changed) {
-        let add = |path| Operation::Add { path, value: total.units.to_string().into() };
+        let add = |path| Operation::Add { path, value: Addition::Text(total.units.to_string()) };
         patch.extend(paths(resource, total.has_request).map(add));
     }
 }
@@ -61,10 +76,10 @@ fn environment(base: &str, container: &Container, plan: &Plan, patch: &mut Vec<O
         .zip(&plan.new_grants)
         .flat_map(|(unit, grant)| variables::of_grant(unit, grant))
         .chain((1..).zip(&plan.xclbins).map(|(unit, digest)| variables::of_xclbin(unit, digest)))
-        .map(|(name, value)| json!({"name": name, "value": value}));
+        .map(|(name, value)| Addition::Variable { name, value });
     let Some(env) = &container.env else {
         if !(plan.new_grants.is_empty() && plan.xclbins.is_empty()) {
-            patch.push(Operation::Add { path: [base, "/env"].concat(), value: added.collect() });
+            patch.push(Operation::Add { path: [base, "/env"].concat(), value: Addition::List(added.collect()) });
         }
         return;
     };
