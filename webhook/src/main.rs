@@ -1,6 +1,7 @@
 //! Gatefold's admission webhook. It answers from a table that a controller streams to it, and never calls Kubernetes.
 
 mod admitter;
+mod body;
 mod confirm;
 mod conversion;
 mod cordons;

@@ -3,30 +3,27 @@
 use std::{
     convert::Infallible,
     sync::Arc,
-    time::{Duration, Instant, SystemTime},
+    time::{Instant, SystemTime},
 };
 
 use bytes::Bytes;
 use gatefold_model::{admission::Translation, legacy::LegacyMode};
 use gatefold_service::{daemon::Daemon, metrics::Counters, probes::response};
 use http::{HeaderValue, Method, Request, Response, StatusCode, Version, header::CONNECTION};
-use http_body_util::{BodyExt, Full, LengthLimitError, Limited};
-use hyper::body::{Body, Incoming};
+use http_body_util::Full;
+use hyper::body::Incoming;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use tokio_util::sync::CancellationToken;
 use tracing::debug;
 
 use crate::{
     admitter::{Admitter, Stage},
-    conversion, cordons,
+    body, conversion, cordons,
     review::{self, Question},
 };
 
-/// The API server takes objects of up to 3 MiB, and a review may hold two.
-const MAX_BODY: usize = 8 << 20;
-const BODY_TIMEOUT: Duration = Duration::from_secs(10);
-
 pub struct Routes {
+    reader: body::Reader,
     admitter: Admitter,
     legacy_mode: LegacyMode,
     shutdown: CancellationToken,
@@ -41,11 +38,12 @@ enum Route {
     Convert,
 }
 
-struct Rejection(StatusCode, String);
+pub struct Rejection(pub StatusCode, pub String);
 
 impl Routes {
     pub fn new(admitter: Admitter, legacy_mode: LegacyMode, daemon: &Daemon) -> Self {
         Self {
+            reader: body::Reader::default(),
             admitter,
             legacy_mode,
             shutdown: daemon.shutdown.clone(),
@@ -90,14 +88,15 @@ impl Routes {
         if request.method() != Method::POST {
             return Err(Rejection(StatusCode::METHOD_NOT_ALLOWED, "POST a review".to_owned()));
         }
-        let body = read(request.into_body()).await?;
+        let received = self.reader.read(request.into_body()).await?;
+        let body = &received.bytes;
         let malformed = |kind| move |cause| Rejection(StatusCode::BAD_REQUEST, format!("malformed {kind}: {cause}"));
         match route {
             Route::Pods(stage) => {
-                self.review_pod(stage, Question::parse(&body).map_err(malformed("AdmissionReview"))?).await
+                self.review_pod(stage, Question::parse(body).map_err(malformed("AdmissionReview"))?).await
             }
-            Route::Cordons => cordons::answer(&body, SystemTime::now()).map_err(malformed("AdmissionReview")),
-            Route::Convert => conversion::answer(&body, self.legacy_mode).map_err(malformed("ConversionReview")),
+            Route::Cordons => cordons::answer(body, SystemTime::now()).map_err(malformed("AdmissionReview")),
+            Route::Convert => conversion::answer(body, self.legacy_mode).map_err(malformed("ConversionReview")),
         }
     }
 
@@ -118,23 +117,6 @@ impl Routes {
         };
         let body = review::reply(&question.uid, &verdict);
         Ok((outcome, body.map_err(|error| Rejection(StatusCode::INTERNAL_SERVER_ERROR, error.to_string()))?))
-    }
-}
-
-async fn read(body: Incoming) -> Result<Bytes, Rejection> {
-    let too_large =
-        || Rejection(StatusCode::PAYLOAD_TOO_LARGE, format!("a review may be at most {} MiB", MAX_BODY >> 20));
-    if body.size_hint().lower() > MAX_BODY as u64 {
-        // Closing with the body unread would reset the connection, and the sender might never see the answer.
-        let mut body = Limited::new(body, 2 * MAX_BODY);
-        let _ = tokio::time::timeout(BODY_TIMEOUT, async { while let Some(Ok(_)) = body.frame().await {} }).await;
-        return Err(too_large());
-    }
-    match tokio::time::timeout(BODY_TIMEOUT, Limited::new(body, MAX_BODY).collect()).await {
-        Ok(Ok(body)) => Ok(body.to_bytes()),
-        Ok(Err(error)) if error.is::<LengthLimitError>() => Err(too_large()),
-        Ok(Err(error)) => Err(Rejection(StatusCode::BAD_REQUEST, format!("cannot read the review: {error}"))),
-        Err(_) => Err(Rejection(StatusCode::REQUEST_TIMEOUT, format!("a review must arrive within {BODY_TIMEOUT:?}"))),
     }
 }
 
