@@ -207,7 +207,7 @@ mod tests {
     /// Applies all that is waiting, and returns it.
     fn drain(updates: &mut Updates, mirror: &Mirror, partial: &mut Table) -> Vec<MappingUpdate> {
         let waiting = std::iter::from_fn(|| unconstrained(updates.next()).now_or_never());
-        waiting.inspect(|update| drop(mirror.apply(update.clone(), partial))).collect()
+        waiting.inspect(|update| _ = mirror.apply(update.clone(), partial)).collect()
     }
 
     #[test]

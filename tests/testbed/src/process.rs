@@ -68,6 +68,10 @@ impl Process {
         Ok(Self { program: program.to_owned(), args, log, log_start, child })
     }
 
+    pub fn id(&self) -> u32 {
+        self.child.lock().id()
+    }
+
     pub fn is_running(&self) -> bool {
         matches!(self.child.lock().try_wait(), Ok(None))
     }

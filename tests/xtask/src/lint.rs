@@ -11,7 +11,8 @@ const OTHER_CRYPTO: [&str; 4] = ["aws-lc", "boring", "native-tls", "openssl"];
 pub fn all() -> Result<()> {
     run(cargo("fmt").args(["--all", "--check"]))?;
     ring_is_the_only_crypto_provider()?;
-    run(cargo("clippy").args(["--locked", "--all-targets", "--", "--deny", "warnings"]))?;
+    let all_but_xtask = ["--workspace", "--exclude", "xtask"];
+    run(cargo("clippy").args(all_but_xtask).args(["--locked", "--all-targets", "--", "--deny", "warnings"]))?;
     run(cargo("clippy").args(["--locked", "--all-targets", "--package", "xtask", "--", "--deny", "warnings"]))
 }
 

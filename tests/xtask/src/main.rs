@@ -37,6 +37,12 @@ enum Task {
         #[arg(value_name = "FILTER")]
         filters: Vec<String>,
     },
+    /// Measure the release builds. `bench --help` lists the benchmarks
+    #[command(disable_help_flag = true)]
+    Bench {
+        #[arg(allow_hyphen_values = true)]
+        arguments: Vec<String>,
+    },
     /// Check formatting, clippy and the crypto providers
     Lint,
     /// Generate the plain manifests in deploy from the chart
@@ -53,6 +59,7 @@ fn main() -> ExitCode {
     let outcome = match Task::parse() {
         Task::Demo { keep } => demo(keep),
         Task::Test { e2e, filters } => test(e2e, &filters),
+        Task::Bench { arguments } => bench(&arguments),
         Task::Lint => lint::all(),
         Task::Manifests => manifests::write(),
         Task::Dist { binaries } => dist::write(binaries),
@@ -78,6 +85,15 @@ fn test(only_e2e: bool, filters: &[String]) -> Result<()> {
     }
     // A filter may name a unit test, in which case no end-to-end test has to match.
     hand_over(testbed(&path)?.arg("test").args((!only_e2e).then_some("--allow-no-match")).args(filters))
+}
+
+fn bench(arguments: &[String]) -> Result<()> {
+    let path = install_tools()?;
+    let packages = ["gatefold-agent", "gatefold-controller", "gatefold-webhook", "kubectl-fpga", "gatefold-bench"];
+    run(cargo("build").args(["--locked", "--release"]).args(packages.iter().flat_map(|name| ["--package", name])))?;
+    let xtask = env::current_exe().context("cannot find the target folder")?;
+    let mut bench = Command::new(xtask.with_file_name("../release/gatefold-bench"));
+    hand_over(bench.current_dir(command::WORKSPACE).env("PATH", path).args(arguments))
 }
 
 /// Returns a `PATH` on which the pinned tools come first.

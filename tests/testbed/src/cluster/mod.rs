@@ -55,6 +55,7 @@ pub struct Cluster {
     node: Option<Node>,
     pub api_server: Process,
     pub etcd: Process,
+    pub etcd_url: String,
     pub pki: Pki,
     /// In the namespace `default`.
     pub kube: Kubectl,
@@ -120,7 +121,7 @@ impl Cluster {
         let kube = Kubectl::new(kubeconfig("kubeconfig", admin_token)?, sandbox.path("kubectl-cache"));
         let kubelet_kubeconfig = kubeconfig("kubelet.kubeconfig", node_token)?;
 
-        let mut cluster = Self { node: None, api_server, etcd, pki, kube };
+        let mut cluster = Self { node: None, api_server, etcd, etcd_url, pki, kube };
         cluster.wait_for_api_server()?;
         if has_node {
             cluster.node = Some(Node::start(sandbox, &cluster, &kubelet_kubeconfig, level)?);

@@ -20,7 +20,7 @@ pub struct Pki {
 }
 
 impl Pki {
-    pub(super) fn create(sandbox: &Sandbox) -> Result<Self> {
+    pub fn create(sandbox: &Sandbox) -> Result<Self> {
         let mut ca = CertificateParams::default();
         ca.distinguished_name.push(DnType::CommonName, "testbed CA");
         ca.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);

@@ -1,0 +1,78 @@
+//! Good reviews while the webhook is crowded, with a real controller and API server behind it.
+
+use std::{sync::Arc, time::Duration};
+
+use anyhow::Result;
+use gatefold_testbed::{
+    ids::{ARRIA10, NLB3},
+    manifest::{function, list},
+    sandbox::Sandbox,
+};
+use tokio::{io::AsyncWriteExt, time::Instant};
+
+use super::{control_plane, start, webhook};
+use crate::{
+    api::Api,
+    load::Load,
+    measure::{Latencies, descriptors, megabytes, report},
+    review::{FUNCTION, review},
+};
+
+/// Over twice what the webhook keeps open.
+const CROWD: usize = 5000;
+const PERIOD: Duration = Duration::from_secs(4);
+const GOOD_PER_SECOND: u32 = 200;
+const HALF_A_REVIEW: &[u8] = b"POST /pods HTTP/1.1\r\nhost: localhost\r\ncontent-length: 5000\r\n\r\n{";
+
+pub async fn run(sandbox: &Arc<Sandbox>) -> Result<()> {
+    let bed = start(sandbox, control_plane(1, 1))?;
+    // Enough for a refusal to make its longest search for similar names.
+    let names = (0..300).map(|n| function(&format!("arria10.dcp1.2-function-{n}"), ARRIA10, NLB3, "region"));
+    bed.kube.create_namespace("flood")?.apply(&list(names))?;
+    super::settle(&bed)?;
+    let (endpoint, pid) = (webhook(&bed, 0)?, bed.gatefold()?.webhooks.replicas[0].id());
+    let good = Load { endpoint: endpoint.clone(), reviews: [review("team", FUNCTION, 1)].into(), allowed: true };
+    observe("alone", &good).await?;
+
+    for (kind, words) in [("idle", &b""[..]), ("slow", HALF_A_REVIEW)] {
+        let arrive = async {
+            let mut crowd = Vec::new();
+            for _ in 0..CROWD {
+                let mut connection = endpoint.handshake().await?;
+                connection.write_all(words).await?;
+                crowd.push(connection);
+            }
+            anyhow::Ok(crowd)
+        };
+        let label = format!("{CROWD} {kind} connections");
+        let (_crowd, ()) = tokio::try_join!(arrive, observe(&label, &good))?;
+        report(format!("{label}: webhook"), format!("{:.0} MB, {} descriptors", megabytes(pid)?, descriptors(pid)?));
+    }
+
+    let unknown = (0..1000).map(|n| review("flood", &format!("arria10.dcp1.2-function-{n}-typo"), 1));
+    let flood = Load { endpoint, reviews: unknown.collect(), allowed: false };
+    let mut api = Api::connect(&bed.cluster).await?;
+    let before = api.requests_served("").await?;
+    let (refused, ()) = tokio::try_join!(flood.flat_out(PERIOD), observe("unknown names", &good))?;
+    let requests = api.requests_served("").await? - before;
+    report("unknown names: flood", format!("{refused} refusals and {requests} API requests in {PERIOD:?}"));
+    Ok(())
+}
+
+/// A good review that fails ends the benchmark.
+async fn observe(label: &str, good: &Load) -> Result<()> {
+    let newcomers = async {
+        let (mut latencies, end) = (Latencies::default(), Instant::now() + PERIOD);
+        while Instant::now() < end {
+            let begun = Instant::now();
+            good.send(&mut good.endpoint.connect().await?).await?;
+            latencies.0.push(begun.elapsed());
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
+        Ok(latencies)
+    };
+    let (kept, new) = tokio::try_join!(good.paced(GOOD_PER_SECOND, PERIOD), newcomers)?;
+    report(format!("{label}: on open connections"), kept);
+    report(format!("{label}: on new connections"), new);
+    Ok(())
+}

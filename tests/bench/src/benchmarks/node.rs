@@ -1,0 +1,81 @@
+//! An agent with eight simulated cards, under a real kubelet and containerd.
+
+use std::{
+    sync::Arc,
+    thread::sleep,
+    time::{Duration, SystemTime},
+};
+
+use anyhow::{Context, Result};
+use gatefold_testbed::{
+    Testbed,
+    bitstream::Gbs,
+    cluster::{Level, NODE},
+    ids::{ARRIA10, NLB0, NLB0_RESOURCE, NLB3, REGION_RESOURCE},
+    manifest::{Container, MAIN, Pod},
+    sandbox::Sandbox,
+    simulator::CardSpec,
+    testbed::Setup,
+};
+
+use super::{control_plane, start};
+use crate::{
+    api::{self, Api},
+    measure::{cpu, median, megabytes, report},
+    review::FUNCTION,
+};
+
+const CARDS: u32 = 8;
+const IDLE_PERIOD: Duration = Duration::from_secs(30);
+
+pub async fn run(sandbox: &Arc<Sandbox>) -> Result<()> {
+    let bed = start(sandbox, Setup { level: Level::Node, cards: true, ..control_plane(1, 1) })?;
+    for bus in 0x10..0x10 + CARDS {
+        bed.cards()?.plug(CardSpec::dfl(&format!("0000:{bus:02x}:00.0")))?.set_load_time(Duration::ZERO)?;
+    }
+    bed.map_preprogrammed("nlb0", NLB0)?;
+    Gbs::new(ARRIA10, NLB3).install(&bed.gatefold()?.bitstreams)?;
+    let agent = bed.start_agent("af")?;
+    bed.wait_for_offer(NLB0_RESOURCE, CARDS)?;
+
+    let before = cpu(agent.id())?;
+    sleep(IDLE_PERIOD);
+    let share = (cpu(agent.id())? - before).div_duration_f64(IDLE_PERIOD) * 100.0;
+    report("idle agent", format!("{:.1} MB, {share:.2}% of a core", megabytes(agent.id())?));
+
+    compare_starts(&bed, "af", "nlb0").await?;
+    bed.kube.run(&["delete", "pods", "--all"])?;
+    bed.gatefold()?.set_mode(NODE, "region")?;
+    bed.wait_for_offer(REGION_RESOURCE, CARDS)?;
+    compare_starts(&bed, "region", FUNCTION).await?;
+    report("agent after the starts", format!("{:.1} MB", megabytes(agent.id())?));
+    Ok(())
+}
+
+async fn compare_starts(bed: &Testbed, mode: &str, function: &str) -> Result<()> {
+    let container = Container::new(MAIN).script("echo started; exec sleep 3600");
+    let (mut without, mut with) = (Vec::new(), Vec::new());
+    for n in 0..CARDS {
+        without.push(time_start(bed, &format!("plain-{mode}-{n}"), container.clone()).await?);
+        with.push(time_start(bed, &format!("fpga-{mode}-{n}"), container.clone().limit(function, 1)).await?);
+    }
+    for (kind, mut times) in [("without", without), ("with", with)] {
+        times.sort_by(f64::total_cmp);
+        let range = format!("{:.0} to {:.0}", times[0], times[times.len() - 1]);
+        report(format!("start in mode {mode}, {kind} a card"), format!("median {:.0} ms, {range}", median(times)));
+    }
+    Ok(())
+}
+
+/// Milliseconds from the request that creates the pod to its container's first output, as containerd stamps it.
+async fn time_start(bed: &Testbed, name: &str, container: Container) -> Result<f64> {
+    let mut api = Api::connect(&bed.cluster).await?;
+    let begun = SystemTime::now();
+    api.create(&api::pods("team"), &Pod::new(name).container(container)).await?;
+    // Polling would compete with the start.
+    sleep(Duration::from_secs(1));
+    bed.kube.wait_until_running(name)?;
+    let log = bed.kube.run(&["logs", name, "--timestamps"])?;
+    let (time, _) = log.split_once(' ').context("the container logged nothing")?;
+    Ok(humantime::parse_rfc3339(time)?.duration_since(begun)?.as_secs_f64() * 1e3)
+}

@@ -1,0 +1,174 @@
+//! Thousands of agents and webhooks in one process. Each has the daemons' own client, a TLS connection to itself,
+//! and as an agent a Node and a token bound to it. They decode what they are sent, and keep no table.
+
+use std::{
+    net::SocketAddr,
+    ops::Range,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    time::Instant,
+};
+
+use anyhow::{Context, Result};
+use futures::{StreamExt, stream};
+use gatefold_proto::v1::{
+    Card, Device, Health, MappingUpdate, Node, NodeReport, Port, WatchMappingsRequest, mapping_update::Kind,
+    mappings_client::MappingsClient, node_update::Update, nodes_client::NodesClient,
+};
+use gatefold_service::client::{Controller, ControllerFlags, Session};
+use gatefold_testbed::{
+    Testbed,
+    daemons::SYSTEM_NAMESPACE,
+    ids::{ARRIA10, NLB0, REGION_RESOURCE, SLOTS},
+};
+use parking_lot::Mutex;
+use serde_json::json;
+use tokio::task::JoinSet;
+
+use crate::api::Api;
+
+const CARDS_PER_NODE: usize = 2;
+
+/// What all the clients together have been sent.
+#[derive(Default)]
+pub struct Tally {
+    pub snapshots: AtomicUsize,
+    pub mappings_in_snapshots: AtomicUsize,
+    /// When each client received each message of changes.
+    pub arrivals: Mutex<Vec<Instant>>,
+}
+
+impl Tally {
+    fn note(&self, update: &MappingUpdate) {
+        if update.kind() == Kind::Changes {
+            return self.arrivals.lock().push(Instant::now());
+        }
+        self.mappings_in_snapshots.fetch_add(update.mappings.len(), Relaxed);
+        self.snapshots.fetch_add(usize::from(update.kind() == Kind::SnapshotEnd), Relaxed);
+    }
+}
+
+#[derive(Clone)]
+pub struct Agent {
+    node: String,
+    token_file: String,
+}
+
+impl Agent {
+    /// Creates the Nodes with these numbers, and their tokens.
+    pub async fn enrol(bed: &Testbed, numbers: Range<usize>) -> Result<Vec<Self>> {
+        let names = Vec::from_iter(numbers.map(|number| format!("fleet-{number}")));
+        let node = |name| ("/api/v1/nodes".to_owned(), json!({"metadata": {"name": name}}));
+        Api::create_all(&bed.cluster, &Vec::from_iter(names.iter().map(node))).await?;
+        let request = |name| {
+            let node = json!({"apiVersion": "v1", "kind": "Node", "name": name});
+            let spec = json!({"audiences": ["gatefold"], "expirationSeconds": 86_400, "boundObjectRef": node});
+            (format!("/api/v1/namespaces/{SYSTEM_NAMESPACE}/serviceaccounts/trusted/token"), json!({"spec": spec}))
+        };
+        let issued = Api::create_all(&bed.cluster, &Vec::from_iter(names.iter().map(request))).await?;
+        let agents = names.into_iter().zip(issued).map(|(node, issued)| {
+            let token = issued["status"]["token"].as_str().context("no token was issued")?;
+            Ok(Self { token_file: bed.sandbox.write(&format!("tokens/{node}"), token)?, node })
+        });
+        agents.collect()
+    }
+
+    fn report(&self) -> NodeReport {
+        let health = Some(Health { healthy: true, ..Health::default() });
+        let card = |address: &&str| Card {
+            pci_address: address.to_string(),
+            driver: Some("dfl".to_owned()),
+            interface_id: Some(ARRIA10.to_owned()),
+            numa_node: Some(0),
+            health: health.clone(),
+            ports: vec![Port { pci_address: address.to_string(), afu_id: Some(NLB0.to_owned()), ..Port::default() }],
+            resources: vec![REGION_RESOURCE.to_owned()],
+            devices: vec![Device {
+                id: format!("{address}-port0"),
+                resource: REGION_RESOURCE.to_owned(),
+                mode: "region".to_owned(),
+                health: health.clone(),
+                ..Device::default()
+            }],
+            ..Card::default()
+        };
+        let cards = SLOTS.iter().take(CARDS_PER_NODE).map(card).collect();
+        let node = Node { name: self.node.clone(), mode: "region".to_owned(), cards, prefetched: Vec::new() };
+        NodeReport { node: Some(node), sequence: 1 }
+    }
+}
+
+/// They leave when this is dropped.
+pub struct Clients {
+    pub tally: Arc<Tally>,
+    /// With a webhook's token.
+    flags: ControllerFlags,
+    tasks: JoinSet<()>,
+}
+
+impl Clients {
+    pub fn of(bed: &Testbed, controllers: &[SocketAddr]) -> Result<Self> {
+        let flags = ControllerFlags {
+            urls: controllers.iter().map(|address| format!("https://{address}").parse()).collect::<Result<_, _>>()?,
+            controller_ca: bed.cluster.pki.ca.clone().into(),
+            token_file: bed.gatefold()?.token_file.clone().into(),
+        };
+        Ok(Self { tally: Arc::default(), flags, tasks: JoinSet::new() })
+    }
+
+    pub fn count(&self) -> usize {
+        self.tasks.len()
+    }
+
+    pub fn add_agent(&mut self, agent: &Agent) {
+        let (flags, report) =
+            (ControllerFlags { token_file: agent.token_file.clone().into(), ..self.flags.clone() }, agent.report());
+        self.add(flags, move |session, tally| {
+            let reports = stream::iter([report.clone()]).chain(stream::pending());
+            async move {
+                let mut updates = NodesClient::new(session.channel.clone()).sync(reports).await?.into_inner();
+                session.established();
+                while let Some(message) = updates.message().await? {
+                    if let Some(Update::Mappings(update)) = message.update {
+                        tally.note(&update);
+                    }
+                }
+                Ok(())
+            }
+        });
+    }
+
+    pub fn add_webhook(&mut self) {
+        self.add(self.flags.clone(), |session, tally| async move {
+            let mut client = MappingsClient::new(session.channel.clone());
+            let mut updates = client.watch(WatchMappingsRequest {}).await?.into_inner();
+            session.established();
+            while let Some(update) = updates.message().await? {
+                tally.note(&update);
+            }
+            Ok(())
+        });
+    }
+
+    /// It reads one message and no more, but still answers pings, so the controller does not drop it.
+    pub fn add_stalled_webhook(&mut self) {
+        self.add(self.flags.clone(), |session, tally| async move {
+            let mut client = MappingsClient::new(session.channel.clone());
+            let mut updates = client.watch(WatchMappingsRequest {}).await?.into_inner();
+            updates.message().await?;
+            tally.arrivals.lock().push(Instant::now());
+            std::future::pending().await
+        });
+    }
+
+    fn add<F: Future<Output = Result<()>> + Send>(
+        &mut self,
+        flags: ControllerFlags,
+        converse: impl Fn(Session, Arc<Tally>) -> F + Send + Sync + 'static,
+    ) {
+        let (controller, tally) = (Controller::new(flags), self.tally.clone());
+        self.tasks.spawn(async move { controller.keep_connected(|session| converse(session, tally.clone())).await });
+    }
+}

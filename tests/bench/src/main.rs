@@ -1,0 +1,110 @@
+//! Measures the daemons that lie beside this program. docs/performance.md explains each figure.
+
+mod api;
+mod benchmarks;
+mod clients;
+mod feeder;
+mod https;
+mod load;
+mod measure;
+mod review;
+
+use std::{process::ExitCode, sync::Arc};
+
+use anyhow::{Result, anyhow, ensure};
+use clap::{Parser, ValueEnum};
+use gatefold_testbed::{
+    sandbox::{self, Isolation, Outcome, Sandbox},
+    testbed::log_tails,
+};
+use http::Uri;
+
+use crate::benchmarks::{creation, crowding, fleet, freshness, memory, node, reviews, soak};
+
+/// Measures the release builds of Gatefold's daemons
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask bench")]
+struct Options {
+    /// All but the soak, if none is named
+    #[arg(value_name = "NAME")]
+    benchmarks: Vec<Benchmark>,
+    /// Another webhook to compare with, as https://127.0.0.1:PORT/PATH
+    #[arg(long, value_name = "URL", requires = "peer_pid")]
+    peer: Option<Uri>,
+    /// The process that serves --peer
+    #[arg(long, value_name = "PID", requires = "peer")]
+    peer_pid: Option<u32>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+enum Benchmark {
+    /// The CPU and latency of a review, beside the floor and the peer
+    Reviews,
+    /// The webhook's memory
+    Memory,
+    /// Good reviews among idle connections, slow ones, and a flood of unknown names
+    Crowding,
+    /// A mapping and then at once its pod, over three replicas
+    Freshness,
+    /// What admission adds to creating a pod
+    Creation,
+    /// An idle agent, and what it adds to starting a container. Needs root
+    Node,
+    /// A controller with 500 and 5,000 agents
+    Fleet,
+    /// Memory and descriptors through 15 minutes of churn and restarts
+    Soak,
+}
+
+fn main() -> ExitCode {
+    let options = Options::parse();
+    let outcome = match (Sandbox::current(), &options.benchmarks[..]) {
+        (Some(sandbox), &[benchmark]) => run(benchmark, Arc::new(sandbox), &options),
+        _ => run_each_in_a_sandbox(&options),
+    };
+    outcome.inspect_err(|error| eprintln!("error: {error:#}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+}
+
+fn run_each_in_a_sandbox(options: &Options) -> Result<()> {
+    let is_wanted = |benchmark: &&Benchmark| match &options.benchmarks[..] {
+        [] => **benchmark != Benchmark::Soak,
+        named => named.contains(benchmark),
+    };
+    let mut failed = Vec::new();
+    for benchmark in Benchmark::value_variants().iter().filter(is_wanted) {
+        let name = format!("{benchmark:?}").to_lowercase();
+        println!("\n{name} (load average {})", measure::load_average()?);
+        let mut args = vec![name.clone()];
+        args.extend(options.peer.iter().map(|url| format!("--peer={url}")));
+        args.extend(options.peer_pid.iter().map(|pid| format!("--peer-pid={pid}")));
+        // Namespaces would hide the peer.
+        let isolation = if *benchmark == Benchmark::Reviews { Isolation::Loopback } else { Isolation::detect() };
+        match sandbox::execute(isolation, &Vec::from_iter(args.iter().map(String::as_str)), None)? {
+            Outcome::Passed => {}
+            Outcome::Failed => failed.push(name),
+            Outcome::Interrupted => return Err(anyhow!("interrupted")),
+        }
+    }
+    ensure!(failed.is_empty(), "these did not finish: {}", failed.join(", "));
+    Ok(())
+}
+
+fn run(benchmark: Benchmark, sandbox: Arc<Sandbox>, options: &Options) -> Result<()> {
+    gatefold_service::daemon::raise_file_limit();
+    // All clients share one thread, which leaves the other cores to what is measured. A benchmark's own steps run on
+    // this thread, and so may block.
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
+    let outcome = runtime.block_on(async {
+        match benchmark {
+            Benchmark::Reviews => reviews::run(&sandbox, options.peer.as_ref().zip(options.peer_pid)).await,
+            Benchmark::Memory => memory::run(&sandbox).await,
+            Benchmark::Crowding => crowding::run(&sandbox).await,
+            Benchmark::Freshness => freshness::run(&sandbox).await,
+            Benchmark::Creation => creation::run(&sandbox).await,
+            Benchmark::Node => node::run(&sandbox).await,
+            Benchmark::Fleet => fleet::run(&sandbox).await,
+            Benchmark::Soak => soak::run(&sandbox).await,
+        }
+    });
+    outcome.map_err(|error| anyhow!("{error:#}\n{}", log_tails(&sandbox, &Default::default())))
+}

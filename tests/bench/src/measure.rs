@@ -1,0 +1,67 @@
+//! What a process uses, as /proc tells it, and the arithmetic of samples.
+
+use std::{fmt, fs, time::Duration};
+
+use anyhow::{Context, Result};
+
+/// The unit of /proc/PID/stat, which Linux fixes whatever its own clock rate is.
+const TICK: Duration = Duration::from_millis(10);
+
+/// User and system time, over all threads.
+pub fn cpu(pid: u32) -> Result<Duration> {
+    let stat = fs::read_to_string(format!("/proc/{pid}/stat")).with_context(|| format!("no process {pid}"))?;
+    let (_, after_name) = stat.rsplit_once(')').context("/proc/PID/stat has no name")?;
+    let ticks: Result<u32, _> = after_name.split_whitespace().skip(11).take(2).map(str::parse::<u32>).sum();
+    Ok(TICK * ticks?)
+}
+
+/// Resident memory, with the pages of the program and its libraries.
+pub fn megabytes(pid: u32) -> Result<f64> {
+    status_field(pid, "VmRSS:")
+}
+
+pub fn peak_megabytes(pid: u32) -> Result<f64> {
+    status_field(pid, "VmHWM:")
+}
+
+fn status_field(pid: u32, name: &str) -> Result<f64> {
+    let status = fs::read_to_string(format!("/proc/{pid}/status"))?;
+    let kibibytes = status.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next());
+    Ok(kibibytes.with_context(|| format!("process {pid} has no {name}"))?.parse::<f64>()? * 1024.0 / 1e6)
+}
+
+pub fn descriptors(pid: u32) -> Result<usize> {
+    Ok(fs::read_dir(format!("/proc/{pid}/fd"))?.count())
+}
+
+pub fn load_average() -> Result<String> {
+    Ok(fs::read_to_string("/proc/loadavg")?.split(' ').next().unwrap_or_default().to_owned())
+}
+
+pub fn median(samples: impl IntoIterator<Item = f64>) -> f64 {
+    let mut samples = Vec::from_iter(samples);
+    samples.sort_by(f64::total_cmp);
+    samples.get(samples.len() / 2).copied().unwrap_or(f64::NAN)
+}
+
+#[derive(Default)]
+pub struct Latencies(pub Vec<Duration>);
+
+impl Latencies {
+    pub fn percentile_ms(&self, percent: usize) -> f64 {
+        let mut sorted = self.0.clone();
+        sorted.sort_unstable();
+        let rank = (sorted.len() * percent).div_ceil(100).saturating_sub(1);
+        sorted.get(rank).map_or(f64::NAN, |latency| latency.as_secs_f64() * 1e3)
+    }
+}
+
+impl fmt::Display for Latencies {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "median {:.2} ms, p99 {:.2} ms, of {}", self.percentile_ms(50), self.percentile_ms(99), self.0.len())
+    }
+}
+
+pub fn report(label: impl fmt::Display, figure: impl fmt::Display) {
+    println!("  {:<58} {figure}", label.to_string());
+}
