@@ -17,6 +17,7 @@ pub mod manifest;
 pub mod net;
 pub mod process;
 pub mod proxy;
+pub mod registry;
 pub mod runner;
 pub mod sandbox;
 mod scenario;

@@ -31,7 +31,7 @@ const GRPCURL: Package = Package {
     sha256: "b530fbffe1789d187be1679353475913514f7e206c96a416d39dfb578af34346",
 };
 
-const PACKAGES: [Package; 7] = [
+const PACKAGES: [Package; 8] = [
     GRPCURL,
     Package {
         file: "coredns-1.8.4-ha8f183a_0.tar.bz2",
@@ -56,6 +56,10 @@ const PACKAGES: [Package; 7] = [
     Package {
         file: "kubernetes-helm-4.2.0-h519d9b9_0.conda",
         sha256: "3ffe57d53a8e727ac8c896efad0c2cd334bda2aa9d79332a0b63beccbbff693b",
+    },
+    Package {
+        file: "oras-1.2.3-ha770c72_0.conda",
+        sha256: "29a6081af527826232fa3c2cb7379279060c1ffd4088caba855cbc4961325ce1",
     },
 ];
 

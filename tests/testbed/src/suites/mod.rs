@@ -8,6 +8,9 @@ mod admission;
 mod applications;
 mod availability;
 mod card_commands;
+mod cli;
+mod delivery;
+mod delivery_status;
 mod devices;
 mod families;
 mod health;
@@ -18,6 +21,7 @@ mod outages;
 mod programming;
 mod restarts;
 mod serving;
+mod sharing;
 mod simulator;
 mod statuses;
 mod tenants;
@@ -33,17 +37,23 @@ pub const SUITES: &[Suite] = &[
     programming::SUITE,
     outages::SUITE,
     restarts::SUITE,
+    sharing::SUITE,
+    delivery::SUITE,
+    cli::EXPLAIN,
     devices::SUITE,
     families::SUITE,
     health::SUITE,
     tenants::SUITE,
     modes::SUITE,
+    delivery_status::SUITE,
     local_cluster::SUITE,
     serving::SUITE,
     statuses::SUITE,
     applications::POOLS,
     admission::SUITE,
+    cli::SUITE,
     tokens::SUITE,
     card_commands::SUITE,
+    families::GUARDED,
     simulator::SUITE,
 ];
