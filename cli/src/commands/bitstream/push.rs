@@ -20,7 +20,7 @@ use crate::output;
 Examples:
   kubectl fpga bitstream push nlb3.gbs registry.example/fpga/nlb3:1.2 | kubectl apply -f -
   kubectl fpga bitstream push nlb3.gbs localhost:5000/nlb3:dev --plain-http --name nlb3-dev
-  kubectl fpga bitstream push vadd.xclbin registry.example/vadd:1 --resource amd.com/xilinx_u55c_gen3x16_xdma_base_3-0")]
+  kubectl fpga bitstream push vadd.xclbin localhost/vadd:1 --resource amd.com/xilinx_u55c_gen3x16_xdma_base_3-0")]
 pub struct Push {
     /// A GBS, AOCX or xclbin file
     file: PathBuf,
@@ -114,7 +114,8 @@ impl Push {
             ("resource", self.resource.as_deref().map(Value::from)),
         ];
         let spec: Value = spec.into_iter().filter_map(|(field, value)| Some((field, value?))).collect();
-        json!({"apiVersion": "gatefold.dev/v1alpha1", "kind": "Bitstream", "metadata": {"name": self.name()}, "spec": spec})
+        let name = self.name();
+        json!({"apiVersion": "gatefold.dev/v1alpha1", "kind": "Bitstream", "metadata": {"name": name}, "spec": spec})
     }
 }
 

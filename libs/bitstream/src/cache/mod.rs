@@ -74,8 +74,8 @@ impl Cache {
 
     /// Returns the file, downloading it if need be. `source` is polled only then.
     ///
-    /// Callers that want one digest wait for one download. If that fails, the next tries with its own source. A download
-    /// outlives a caller that gives up, so a file too large for one deadline is there for a later attempt.
+    /// Callers that want one digest wait for one download. If that fails, the next tries with its own source. A
+    /// download outlives a caller that gives up, so a file too large for one deadline is there for a later attempt.
     pub async fn get(
         &self,
         digest: Digest,

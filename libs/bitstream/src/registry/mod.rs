@@ -99,7 +99,7 @@ impl Registry {
 
     /// Streams a file from the reference's repository to `to`, verifies it and syncs it.
     ///
-    /// At most `size` bytes are written. A failure removes what was written; a dropped future leaves that to the caller.
+    /// At most `size` bytes are written. A failure removes the file; a dropped future leaves that to the caller.
     pub async fn download(&self, reference: &Reference, digest: Digest, size: u64, to: &Path) -> Result<(), Error> {
         manifest::check_size(size).map_err(|cause| Error::Invalid(format!("{reference}: {cause}")))?;
         let mut session = self.session(reference, "pull")?;

@@ -163,7 +163,9 @@ impl Transport {
             tokio::select! {
                 response = &mut sending => break response,
                 () = moved.notified() => {}
-                () = sleep(patience) => return Err(Error::Unreachable(format!("{host} gave no answer in {patience:?}"))),
+                () = sleep(patience) => {
+                    return Err(Error::Unreachable(format!("{host} gave no answer in {patience:?}")));
+                }
             }
         };
         let response =
