@@ -112,6 +112,7 @@ impl Delivery {
                 wanted.borrow_and_update().iter().copied().filter(|digest| !self.has(*digest)).collect();
             let round = async {
                 let fetch = |digest| async move {
+                    self.keep(true);
                     if let Err(error) = self.fetch(digest, None).await {
                         warn!(%digest, %error, "cannot fetch a bitstream ahead");
                     }

@@ -99,6 +99,10 @@ impl Node {
         Ok(())
     }
 
+    pub fn takes_xclbins(&self) -> bool {
+        self.state.lock().offers.iter().any(|offer| offer.device.takes_xclbin)
+    }
+
     pub fn ledger(&self) -> Ledger {
         self.state.lock().books.ledger().clone()
     }

@@ -11,10 +11,11 @@ use gatefold_model::{
     admission::Holding,
     id::Digest,
     ledger::{Claim, Holder},
+    mapping::Target,
     table::Table,
 };
 use gatefold_proto::{
-    optional,
+    Applied, optional,
     v1::{
         self, GetGrantRequest, GetSourceRequest, ListClaimsRequest, NodeReport, NodeSettings, node_update::Update,
         nodes_client::NodesClient,
@@ -128,7 +129,12 @@ async fn converse(session: Session, reports: &watch::Sender<NodeReport>, node: &
     while let Some(message) = updates.message().await? {
         match message.update {
             Some(Update::Settings(settings)) => apply(&settings, reports, node)?,
-            Some(Update::Mappings(update)) => drop(node.mappings.apply(update, &mut partial)),
+            Some(Update::Mappings(update)) => {
+                // Spares a node without such cards a pass over its mappings at each change.
+                if node.mappings.apply(update, &mut partial) != Applied::Nothing && node.takes_xclbins() {
+                    note_xclbin_resources(node)?;
+                }
+            }
             None => {}
         }
     }
@@ -156,4 +162,14 @@ fn apply(settings: &NodeSettings, reports: &watch::Sender<NodeReport>, node: &No
         (ledger.mode_override, ledger.cordons) = (mode, cordons);
         Ok(())
     })
+}
+
+fn note_xclbin_resources(node: &Node) -> Result<()> {
+    let mut resources = std::collections::BTreeSet::new();
+    for (.., target) in node.mappings.read().iter().flat_map(|table| table.namespaces.after("", "")) {
+        if matches!(**target, Target::Xclbin { .. }) {
+            resources.insert(target.resource());
+        }
+    }
+    node.amend(|ledger| Ok(std::mem::replace(&mut ledger.xclbin_resources, resources))).map(drop)
 }

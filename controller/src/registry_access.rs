@@ -1,7 +1,7 @@
 //! How to reach a `Bitstream`'s registry. Its Secrets are read when they are needed, and are never kept.
 
 use gatefold_bitstream::registry::{self, Access, Credential, Reference};
-use gatefold_crds::{Bitstream, SecretRef};
+use gatefold_crds::{Bitstream, RegistryAccess, SecretRef};
 use k8s_openapi::api::core::v1::Secret;
 use kube::{Api, Client, ResourceExt};
 
@@ -31,10 +31,15 @@ pub fn reference(image: &str) -> Result<Reference, Failure> {
     image.parse().map_err(|error| Failure::new("Invalid", error))
 }
 
-pub async fn access(client: &Client, bitstream: &Bitstream, reference: &Reference) -> Result<Access, Failure> {
+pub async fn access(
+    client: &Client,
+    bitstream: &Bitstream,
+    settings: &RegistryAccess,
+    reference: &Reference,
+) -> Result<Access, Failure> {
     let secrets = Api::namespaced(client.clone(), &bitstream.namespace().unwrap_or_default());
-    let mut access = Access { credential: None, ca_pem: None, plain_http: bitstream.spec.plain_http };
-    if let Some(secret) = &bitstream.spec.pull_secret_ref {
+    let mut access = Access { credential: None, ca_pem: None, plain_http: settings.plain_http };
+    if let Some(secret) = &settings.pull_secret_ref {
         let config = value(&secrets, secret, ".dockerconfigjson").await?;
         let missing = || {
             Failure::new(
@@ -44,7 +49,7 @@ pub async fn access(client: &Client, bitstream: &Bitstream, reference: &Referenc
         };
         access.credential = Some(Credential::from_docker_config(&config, reference.registry())?.ok_or_else(missing)?);
     }
-    if let Some(secret) = &bitstream.spec.ca_secret_ref {
+    if let Some(secret) = &settings.ca_secret_ref {
         access.ca_pem = Some(value(&secrets, secret, "ca.crt").await?);
     }
     Ok(access)

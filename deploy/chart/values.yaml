@@ -61,6 +61,7 @@ controller:
   affinity: {}
   podAnnotations: {}
   extraArgs: []
+  extraEnv: []
 
 webhook:
   replicas: 2
@@ -73,6 +74,7 @@ webhook:
   affinity: {}
   podAnnotations: {}
   extraArgs: []
+  extraEnv: []
 
 agent:
   # driver, reset or reload. If empty: driver in mode af, unless `privileged` is set, and otherwise reset.
@@ -108,6 +110,7 @@ agent:
   affinity: {}
   podAnnotations: {}
   extraArgs: []
+  extraEnv: []
 
 networkPolicy:
   enabled: false

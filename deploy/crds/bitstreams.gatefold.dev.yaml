@@ -118,6 +118,39 @@ spec:
             description: One file, as read from its content.
             nullable: true
             properties:
+              access:
+                description: >-
+                  How its registry was reached. This serves once spec.image names another
+                  registry.
+                nullable: true
+                properties:
+                  caSecretRef:
+                    description: A Secret in the same namespace.
+                    nullable: true
+                    properties:
+                      name:
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                        type: string
+                    required:
+                    - name
+                    type: object
+                  plainHTTP:
+                    type: boolean
+                  pullSecretRef:
+                    description: A Secret in the same namespace.
+                    nullable: true
+                    properties:
+                      name:
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                        type: string
+                    required:
+                    - name
+                    type: object
+                required:
+                - plainHTTP
+                type: object
               afuId:
                 nullable: true
                 type: string
@@ -190,6 +223,39 @@ spec:
                 items:
                   description: One file, as read from its content.
                   properties:
+                    access:
+                      description: >-
+                        How its registry was reached. This serves once spec.image names another
+                        registry.
+                      nullable: true
+                      properties:
+                        caSecretRef:
+                          description: A Secret in the same namespace.
+                          nullable: true
+                          properties:
+                            name:
+                              maxLength: 253
+                              pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                              type: string
+                          required:
+                          - name
+                          type: object
+                        plainHTTP:
+                          type: boolean
+                        pullSecretRef:
+                          description: A Secret in the same namespace.
+                          nullable: true
+                          properties:
+                            name:
+                              maxLength: 253
+                              pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                              type: string
+                          required:
+                          - name
+                          type: object
+                      required:
+                      - plainHTTP
+                      type: object
                     afuId:
                       nullable: true
                       type: string

@@ -60,7 +60,9 @@ spec:
                 type: array
                 x-kubernetes-list-type: set
               selector:
-                description: Nodes by their labels. Without a selector none is selected, and with {} all are.
+                description: >-
+                  Nodes by their labels. Without a selector none is selected, and with {} all
+                  are. The pool label is not seen.
                 nullable: true
                 properties:
                   matchExpressions:
@@ -101,6 +103,9 @@ spec:
                     type: object
                 type: object
             type: object
+            x-kubernetes-validations:
+            - message: a pool cannot both select by gatefold.dev/mode and set the mode
+              rule: "!has(self.mode) || !('gatefold.dev/mode' in self.?selector.?matchLabels.orValue({}) || self.?selector.?matchExpressions.orValue([]).exists(requirement, requirement.key == 'gatefold.dev/mode'))"
           status:
             nullable: true
             properties:

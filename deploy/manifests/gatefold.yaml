@@ -696,13 +696,16 @@ spec:
       # Deleting the object would remove its cordons too.
       - {apiGroups: [gatefold.dev], apiVersions: ["*"], resources: [fpganodes], operations: [CREATE, UPDATE, DELETE]}
   matchConditions:
-    - name: changes-the-cordons
+    # A new owner that does not exist would have the garbage collector delete it.
+    - name: changes-the-cordons-or-the-owner
       expression: >-
         (object == null ? [] : object.spec.?cordons.orValue([])) !=
-        (oldObject == null ? [] : oldObject.spec.?cordons.orValue([]))
+        (oldObject == null ? [] : oldObject.spec.?cordons.orValue([])) ||
+        request.operation == 'UPDATE' && size(object.spec.?cordons.orValue([])) > 0 &&
+        object.metadata.?ownerReferences.orValue([]) != oldObject.metadata.?ownerReferences.orValue([])
     - name: is-not-going-with-its-node
       expression: >-
-        request.operation != 'DELETE' || !(request.userInfo.username in
+        !(request.userInfo.username in
         ['system:serviceaccount:kube-system:generic-garbage-collector', 'system:kube-controller-manager'])
   variables:
     - name: node

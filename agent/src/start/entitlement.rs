@@ -2,14 +2,14 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use gatefold_bitstream::{Bitstream, Description};
 use gatefold_model::{
     admission::Holding,
     assignment,
     card::Card,
-    ledger::{Allocation, Holder},
-    mapping::{Grant, Target},
+    ledger::{Allocation, Holder, Listed},
+    mapping::Grant,
     mode::Mode,
     offer::Device,
     resource,
@@ -27,7 +27,9 @@ impl Starter {
         let is_settled = allocations.iter().all(|allocation| allocation.authorised);
         match first.device.mode {
             Some(Mode::Region) if is_settled => {
-                self.bitstreams(allocations.iter().filter_map(|held| held.grant), allocations).await
+                let may_need_a_load =
+                    allocations.iter().zip(cards).filter(|(held, card)| !self.is_still_loaded(held, card));
+                self.bitstreams(may_need_a_load.filter_map(|(held, _)| held.grant), allocations).await
             }
             Some(Mode::Region) => self.assign_functions(&first.device, allocations, cards).await,
             Some(Mode::RegionDevel) if !is_settled => {
@@ -42,6 +44,14 @@ impl Starter {
             }
             _ => Ok(Bitstreams::new()),
         }
+    }
+
+    /// A restart with a pinned file needs no more than the record, which spares reading the file.
+    fn is_still_loaded(&self, held: &Allocation, card: &Card) -> bool {
+        let holds = |digest| {
+            held.device.ports.iter().all(|port| gatefold_device::holds(&self.node.records, card, *port, digest))
+        };
+        held.cleared && held.grant.and_then(|grant| grant.digest).is_some_and(holds)
     }
 
     async fn region_holding(&self, allocations: &[Allocation]) -> Result<(Holder, Holding)> {
@@ -113,19 +123,15 @@ impl Starter {
         let Some(holder) = self.holder(allocations).await? else { return Ok(()) };
         let holding = match self.uplink.holding(holder).await {
             Ok(holding) => holding,
-            Err(error) if !is_refusal(&error) && !self.has_xclbins_for(&device.resource) => return Ok(()),
+            Err(error) if !is_refusal(&error) && !self.node.ledger().xclbin_resources.contains(&device.resource) => {
+                return Ok(());
+            }
             Err(error) => return Err(error.context("the container's grant is not confirmed")),
         };
         let own = holding.xclbins.iter().filter(|xclbin| xclbin.resource == device.resource);
         let xclbins: BTreeMap<_, _> = own.map(|xclbin| (xclbin.unit, xclbin.digest)).collect();
         self.update(allocations, |_, allocation| (allocation.authorised, allocation.xclbins) = (true, xclbins.clone()))
             .map(drop)
-    }
-
-    fn has_xclbins_for(&self, resource: &str) -> bool {
-        let table = self.node.mappings.read();
-        let mut targets = table.iter().flat_map(|table| table.namespaces.after("", "")).map(|(.., target)| &**target);
-        targets.any(|target| matches!(target, Target::Xclbin { resource: own, .. } if **own == *resource))
     }
 
     async fn provide_xclbins(&self, allocations: &[Allocation]) -> Result<()> {
@@ -143,18 +149,16 @@ impl Starter {
         self.node.xclbin_dirs.fill(&name, &paths).context("cannot put the xclbins into the container's directory")
     }
 
-    /// `None` if kubelet does not say, as for a plain init container.
+    /// `None` unless kubelet names one holder for them all. For a plain init container it names none, or later ones.
     async fn holder(&self, allocations: &[Allocation]) -> Result<Option<Holder>> {
         let mut listed = self.pods.list().await?;
         listed.retain(|entry| {
             allocations.iter().any(|held| held.device.id == entry.id && held.device.resource == entry.resource)
         });
-        let Some(first) = listed.first().filter(|_| listed.len() >= allocations.len()) else { return Ok(None) };
-        ensure!(
-            listed.iter().all(|entry| entry.holder == first.holder),
-            "kubelet names several holders for the container's devices"
-        );
-        Ok(Some(first.holder.clone()))
+        let has_all = |first: &&Listed| {
+            listed.len() == allocations.len() && listed.iter().all(|entry| entry.holder == first.holder)
+        };
+        Ok(listed.first().filter(has_all).map(|first| first.holder.clone()))
     }
 }
 

@@ -9,6 +9,7 @@ use gatefold_model::{
     quantity,
     table::{Change, Table},
 };
+use k8s_openapi::jiff::Timestamp;
 use kube::{
     Api, ResourceExt,
     api::{ApiResource, DynamicObject, ListParams},
@@ -50,7 +51,7 @@ pub async fn holding(backend: &Backend, node: &str, holder: &Holder) -> Result<H
         return Ok(holding);
     }
     let current = afresh::read(&backend.client, namespace).await.map_err(api_failure)?;
-    let superseded = superseded(&current, namespace);
+    let superseded = superseded(&current, namespace, pod.creation_timestamp().map(|time| time.0).unwrap_or_default());
     let mut table = current.all;
     decide(&table).or_else(|refusal| {
         let message = refusal.explain(table.namespace(namespace));
@@ -60,10 +61,13 @@ pub async fn holding(backend: &Backend, node: &str, holder: &Holder) -> Result<H
 }
 
 /// The files that pods were pinned to before a tag moved. Admission no longer grants them, and a node still does.
-fn superseded(tables: &Tables, namespace: &str) -> Vec<Change> {
-    let targets = tables
-        .bitstreams_for(namespace)
-        .flat_map(|bitstream| bitstream.versions().flat_map(|version| version.target(&bitstream.spec)));
+fn superseded(tables: &Tables, namespace: &str, pod_created: Timestamp) -> Vec<Change> {
+    let targets = tables.bitstreams_for(namespace).flat_map(|bitstream| {
+        let history = bitstream.status.iter().flat_map(|status| &status.history);
+        history
+            .filter(|earlier| earlier.was_on_offer_at(pod_created))
+            .flat_map(|earlier| earlier.version.target(&bitstream.spec))
+    });
     // No mapping can have such a name.
     let change = |(n, target)| Change::Mapping {
         namespace: namespace.to_owned(),

@@ -19,10 +19,12 @@ pub async fn find(
     digest: Digest,
     holder: Option<Holder>,
 ) -> Result<GetSourceResponse, Status> {
-    let candidates = match holder {
+    let mut candidates = match holder {
         Some(holder) => granted(backend, node, digest, &holder).await?,
         None => prefetched(backend.fit()?, node, digest),
     };
+    // Several may have the file, and the registry of one may be down. Each retry can then get another.
+    fastrand::shuffle(&mut candidates);
     let _slot = backend.read_slot().await?;
     let mut refusal = Status::permission_denied(format!("node {node} has no need of {digest}"));
     for bitstream in candidates {
@@ -72,9 +74,11 @@ async fn source(
     digest: Digest,
 ) -> Result<Option<GetSourceResponse>, Failure> {
     let Some(version) = bitstream.versions().find(|version| version.digest == digest) else { return Ok(None) };
-    let access =
-        registry_access::access(&backend.client, bitstream, &registry_access::reference(&version.resolved_image)?)
-            .await?;
+    let reference = registry_access::reference(&version.resolved_image)?;
+    let has_moved =
+        !registry_access::reference(&bitstream.spec.image).is_ok_and(|now| now.registry() == reference.registry());
+    let settings = version.access.clone().filter(|_| has_moved).unwrap_or_else(|| bitstream.spec.access());
+    let access = registry_access::access(&backend.client, bitstream, &settings, &reference).await?;
     let (username, password) = access.credential.map(|credential| (credential.username, credential.password)).unzip();
     let (image, size) = (version.resolved_image.clone(), version.size);
     Ok(Some(GetSourceResponse {

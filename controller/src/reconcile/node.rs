@@ -93,4 +93,15 @@ mod tests {
         assert_eq!(decided(Some("a"), Some("a:preset"), &[("a", false)]), ["a", "a:preset"]);
         assert_eq!(decided(Some("a"), Some("a:preset"), &[]), ["", ""]);
     }
+
+    #[test]
+    fn a_pool_of_nodes_without_a_pool_keeps_those_that_it_has_labelled() {
+        let selector = json!({"matchExpressions": [{"key": POOL_LABEL, "operator": "DoesNotExist"}]});
+        let pool = Pool::of(
+            serde_json::from_value(json!({"metadata": {"name": "rest"}, "spec": {"selector": selector}})).unwrap(),
+        );
+        let labels = [(POOL_LABEL.to_owned(), "rest".to_owned())].into();
+        let node = NodeFacts { labels, membership: Some("rest".into()), ..NodeFacts::default() };
+        assert_eq!(membership("n", &node, &[("rest".to_owned(), pool)].into()).0.as_deref(), Some("rest"));
+    }
 }

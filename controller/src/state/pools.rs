@@ -5,7 +5,7 @@ use std::{
     sync::Arc,
 };
 
-use gatefold_crds::{FpgaPool, FpgaPoolSpec, FpgaPoolStatus};
+use gatefold_crds::{FpgaPool, FpgaPoolSpec, FpgaPoolStatus, POOL_LABEL};
 use gatefold_model::mode::Mode;
 use kube::{Resource, ResourceExt, core::DeserializeGuard};
 use parking_lot::Mutex;
@@ -39,7 +39,13 @@ impl Pool {
 
     pub fn wants(&self, name: &str, node: &NodeFacts) -> bool {
         let selector = self.spec.as_ref().and_then(|spec| spec.selector.as_ref());
-        self.named.contains(name) || selector.is_some_and(|selector| selector.matches(&node.labels))
+        self.named.contains(name)
+            || selector.is_some_and(|selector| {
+                // Or else the label that a pool sets could undo the reason for setting it.
+                let mut labels = node.labels.clone();
+                labels.remove(POOL_LABEL);
+                selector.matches(&labels)
+            })
     }
 }
 

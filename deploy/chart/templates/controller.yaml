@@ -24,6 +24,10 @@ spec:
             {{- else }}
             - --cert-dir=/etc/gatefold/tls
             {{- end }}
+          {{- with .Values.controller.extraEnv }}
+          env:
+            {{- toYaml . | nindent 12 }}
+          {{- end }}
           ports:
             - {name: grpc, containerPort: 8443}
             - {name: metrics, containerPort: 8080}

@@ -18,6 +18,10 @@ spec:
             {{- range .Values.guardedDomains }}
             - --guarded-domain={{ . }}
             {{- end }}
+          {{- with .Values.webhook.extraEnv }}
+          env:
+            {{- toYaml . | nindent 12 }}
+          {{- end }}
           ports:
             - {name: https, containerPort: 9443}
             - {name: metrics, containerPort: 8080}

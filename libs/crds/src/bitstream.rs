@@ -5,7 +5,7 @@ use gatefold_model::{
     id::{AfuId, Digest, InterfaceId},
     mapping::{Grant, Target},
 };
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use k8s_openapi::{apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp};
 use kube::{CustomResource, KubeSchema};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -110,6 +110,40 @@ pub struct Version {
     pub afu_id: Option<AfuId>,
     /// In bytes.
     pub size: u64,
+    /// How its registry was reached. This serves once spec.image names another registry.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub access: Option<RegistryAccess>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct RegistryAccess {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pull_secret_ref: Option<SecretRef>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ca_secret_ref: Option<SecretRef>,
+    #[serde(rename = "plainHTTP")]
+    pub plain_http: bool,
+}
+
+impl BitstreamSpec {
+    pub fn access(&self) -> RegistryAccess {
+        RegistryAccess {
+            pull_secret_ref: self.pull_secret_ref.clone(),
+            ca_secret_ref: self.ca_secret_ref.clone(),
+            plain_http: self.plain_http,
+        }
+    }
+}
+
+impl Superseded {
+    /// A pod that was admitted just before the tag moved may be stored after. The API server takes up to 34 s.
+    const GRACE_SECONDS: i64 = 60;
+
+    /// Whether a pod that was created at this time can have been admitted with this file.
+    pub fn was_on_offer_at(&self, created: Timestamp) -> bool {
+        created.as_second() - self.superseded_at.0.as_second() < Self::GRACE_SECONDS
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -10,6 +10,10 @@ use crate::{Selector, condition::Condition};
 /// The node label that names a node's pool.
 pub const POOL_LABEL: &str = "gatefold.dev/pool";
 
+const MODE_IS_NOT_CIRCULAR: &str = "!has(self.mode) || !(\
+    'gatefold.dev/mode' in self.?selector.?matchLabels.orValue({}) || \
+    self.?selector.?matchExpressions.orValue([]).exists(requirement, requirement.key == 'gatefold.dev/mode'))";
+
 /// The members are the named nodes and the selected ones.
 #[derive(Clone, Debug, Default, PartialEq, CustomResource, KubeSchema, Serialize, Deserialize)]
 #[kube(
@@ -29,12 +33,13 @@ pub const POOL_LABEL: &str = "gatefold.dev/pool";
     printcolumn = r#"{"name": "Ready nodes", "type": "integer", "jsonPath": ".status.readyNodes"}"#,
     printcolumn = r#"{"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"}"#
 )]
+#[x_kube(validation = Rule::new(MODE_IS_NOT_CIRCULAR).message("a pool cannot both select by gatefold.dev/mode and set the mode"))]
 pub struct FpgaPoolSpec {
     /// Nodes by name.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 5000), inner(length(min = 1, max = 253)), extend("x-kubernetes-list-type" = "set"))]
     pub nodes: Vec<String>,
-    /// Nodes by their labels. Without a selector none is selected, and with {} all are.
+    /// Nodes by their labels. Without a selector none is selected, and with {} all are. The pool label is not seen.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub selector: Option<Selector>,
     /// Overrides the agents' flag. The node annotation fpga.intel.com/device-plugin-mode overrides this in turn.

@@ -20,6 +20,8 @@ pub struct Ledger {
     pub mode_override: Option<Mode>,
     /// Likewise, the PCI addresses of the cordoned cards.
     pub cordons: BTreeSet<String>,
+    /// Likewise, the node's resources that some mapping has an xclbin for.
+    pub xclbin_resources: BTreeSet<String>,
     last_serial: u64,
     /// By device ID.
     pub allocations: BTreeMap<String, Allocation>,
@@ -93,6 +95,7 @@ impl Default for Ledger {
             version: FORMAT_VERSION,
             mode_override: None,
             cordons: BTreeSet::new(),
+            xclbin_resources: BTreeSet::new(),
             last_serial: 0,
             allocations: BTreeMap::new(),
         }
@@ -197,7 +200,7 @@ mod tests {
     #[test]
     fn format_1_opens_whole() {
         let stored = serde_json::json!({
-            "version": 1, "modeOverride": "region", "cordons": ["b"], "lastSerial": 4,
+            "version": 1, "modeOverride": "region", "cordons": ["b"], "xclbinResources": ["c"], "lastSerial": 4,
             "allocations": {"a-port0": {
                 "serial": 4, "xclbinDir": "d",
                 "xclbins": {"1": format!("sha256:{}", "0f".repeat(32))}, "authorised": true, "cleared": true,

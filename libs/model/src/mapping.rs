@@ -65,11 +65,8 @@ impl Target {
 
     pub fn xclbin(resource: &str, digest: Digest) -> Result<Self, NameError> {
         resource::check_plain(resource)?;
-        if resource::is_function(resource) {
-            return Err(NameError::Invalid {
-                name: resource.to_owned(),
-                problem: "no card in that domain takes an xclbin",
-            });
+        if resource.split('/').next() != Some(resource::AMD_DOMAIN) {
+            return Err(NameError::TakesNoXclbin(resource.to_owned()));
         }
         Ok(Self::Xclbin { resource: resource.into(), digest })
     }

@@ -83,7 +83,8 @@ pub fn of_card(card: &Card, mode: Mode) -> Vec<Offer> {
         }
         pci_addresses.sort();
         pci_addresses.dedup();
-        let fault = card.fault.iter().chain(ports.iter().flat_map(|port| &port.fault)).next().cloned();
+        let own_fault = card.fault.iter().chain(ports.iter().flat_map(|port| &port.fault)).next();
+        let fault = if mode == Mode::RegionDevel { card.first_fault() } else { own_fault }.cloned();
         let (card, numa_node) = (card.pci_address.clone(), card.numa_node);
         let ports = ports.iter().map(|port| port.number).collect();
         Offer {
@@ -315,5 +316,13 @@ mod tests {
         assert_eq!(ids(Mode::Region, &held), ["a.1", "a.2"]);
         assert_eq!(ids(Mode::RegionDevel, &held), ["a.1"]);
         assert_eq!(ids(Mode::RegionDevel, &free), ["a"]);
+    }
+
+    #[test]
+    fn a_whole_card_has_the_faults_of_its_functions() {
+        let function =
+            FixedDevice { fault: Some(Fault::new(Reason::Unreadable, "shared group")), ..FixedDevice::default() };
+        let card = Card { fixed_devices: vec![function], ..card("a", &[NLB0]) };
+        assert_eq!(summary(&of_card(&card, Mode::RegionDevel)), [("a", Mode::RegionDevel, Some(Reason::Unreadable))]);
     }
 }

@@ -8,6 +8,7 @@ pub const INTEL_DOMAIN: &str = "fpga.intel.com";
 pub const GATEFOLD_DOMAIN: &str = "gatefold.dev";
 pub const CARDS_DOMAIN: &str = "cards.gatefold.dev";
 
+pub const AMD_DOMAIN: &str = "amd.com";
 const LEGACY_DOMAIN: &str = "intel.com";
 const LEGACY_PREFIX: &str = "fpga-";
 const MAX_NAME_LEN: usize = 63;
@@ -22,6 +23,8 @@ pub enum NameError {
     Invalid { name: String, problem: &'static str },
     #[error("{0} is a region or the name of a mapping, and not a resource that can be handed out as it is")]
     NotPlain(String),
+    #[error("{0} is not an Alveo card in the domain {AMD_DOMAIN}, and only those are given xclbins")]
+    TakesNoXclbin(String),
 }
 
 /// What a resource name in a pod stands for.

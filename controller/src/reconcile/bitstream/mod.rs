@@ -122,7 +122,8 @@ mod tests {
 
     fn move_to(status: &mut BitstreamStatus, file: u8) -> Result<Vec<u8>, &'static str> {
         let (digest, resolved_image, format) = (Digest([file; 32]), String::new(), "GBS".to_owned());
-        let version = Version { digest, resolved_image, format, interface_id: None, afu_id: None, size: 1 };
+        let version =
+            Version { digest, resolved_image, format, interface_id: None, afu_id: None, size: 1, access: None };
         advance(status, version, Timestamp::UNIX_EPOCH).map_err(|failure| failure.reason)?;
         Ok(status.history.iter().map(|superseded| superseded.version.digest.0[0]).collect())
     }

@@ -8,12 +8,12 @@ use std::{
 
 use gatefold_bitstream::{
     Description,
-    registry::{Artifact, Registry},
+    registry::{self, Artifact, Registry},
 };
 use gatefold_crds::{Bitstream, Superseded, Version};
-use gatefold_model::declaration::Kind;
+use gatefold_model::{declaration::Kind, id::Digest};
 use gatefold_service::{backoff::Backoff, metrics::Metrics};
-use kube::Client;
+use kube::{Client, ResourceExt};
 use parking_lot::Mutex;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use tokio::{sync::Semaphore, time::sleep};
@@ -27,10 +27,14 @@ use crate::{
     state::{State, tables::Key},
 };
 
-/// Each download is a temporary file of up to 512 MiB. One registry that stalls can take only its own share.
+/// Each download is a temporary file of up to 512 MiB. A namespace, and a registry within it, has only a share.
 const MAX_DOWNLOADS: usize = 8;
+const MAX_DOWNLOADS_PER_NAMESPACE: usize = 3;
 const MAX_DOWNLOADS_PER_REGISTRY: usize = 2;
 const HISTORY_INTERVAL: Duration = Duration::from_secs(30);
+
+/// What came of reading files, so that neither a good nor a bad one is downloaded twice.
+type Verdicts = HashMap<Digest, Result<Version, Failure>>;
 
 #[derive(Clone, Default)]
 pub struct Findings {
@@ -68,7 +72,7 @@ impl Pulls {
             client: client.clone(),
             state: state.clone(),
             downloads: Semaphore::new(MAX_DOWNLOADS),
-            by_registry: Mutex::default(),
+            shares: Mutex::default(),
             durations: metrics.histogram(
                 "controller_pull_duration_seconds",
                 "The time to download a bitstream",
@@ -104,7 +108,7 @@ struct Puller {
     client: Client,
     state: Arc<State>,
     downloads: Semaphore,
-    by_registry: Mutex<HashMap<String, Weak<Semaphore>>>,
+    shares: Mutex<HashMap<String, Weak<Semaphore>>>,
     durations: Histogram,
 }
 
@@ -117,7 +121,7 @@ impl Puller {
                 .max(Duration::from_secs(1));
             let mut backoff =
                 Backoff::new(Duration::from_secs(2).min(interval), Duration::from_secs(300).min(interval));
-            let mut known: Vec<_> = bitstream.versions().cloned().collect();
+            let mut known = bitstream.versions().map(|version| (version.digest, Ok(version.clone()))).collect();
             while !bitstream.spec.suspend {
                 let latest = self.fetch(&bitstream, &mut known).await;
                 let is_final = latest.is_ok() && bitstream.spec.image.contains('@');
@@ -160,22 +164,33 @@ impl Puller {
     }
 
     /// A file is read for each object that names it. Knowing another tenant's digest must not be enough to use it.
-    async fn fetch(&self, bitstream: &Bitstream, known: &mut Vec<Version>) -> Result<Version, Failure> {
+    async fn fetch(&self, bitstream: &Bitstream, known: &mut Verdicts) -> Result<Version, Failure> {
         let reference = registry_access::reference(&bitstream.spec.image)?;
-        let registry = Registry::new(registry_access::access(&self.client, bitstream, &reference).await?)?;
+        let registry = Registry::new(
+            registry_access::access(&self.client, bitstream, &bitstream.spec.access(), &reference).await?,
+        )?;
         let artifact = registry.resolve(&reference).await?;
-        let version = match known.iter().find(|version| version.digest == artifact.digest) {
-            Some(version) => Version { resolved_image: artifact.pinned.to_string(), ..version.clone() },
-            None => self.read(&registry, &artifact).await?,
+        let verdict = match known.get(&artifact.digest) {
+            Some(verdict) => verdict.clone(),
+            None => self.read(&registry, &artifact, &bitstream.namespace().unwrap_or_default()).await?,
         };
-        *known = vec![version.clone()];
+        *known = [(artifact.digest, verdict.clone())].into();
+        let version =
+            Version { resolved_image: artifact.pinned.to_string(), access: Some(bitstream.spec.access()), ..verdict? };
         version.target(&bitstream.spec).map_err(|problem| Failure::new("Invalid", problem))?;
         Ok(version)
     }
 
-    async fn read(&self, registry: &Registry, artifact: &Artifact) -> Result<Version, Failure> {
-        let own_slots = self.slots_of(artifact.pinned.registry());
-        let _slots = (own_slots.acquire().await, self.downloads.acquire().await);
+    /// The outer error is the download's, and worth another try. The inner one is the file's own.
+    async fn read(
+        &self,
+        registry: &Registry,
+        artifact: &Artifact,
+        namespace: &str,
+    ) -> Result<Result<Version, Failure>, Failure> {
+        let of_registry = self.share(format!("{namespace}/{}", artifact.pinned.registry()), MAX_DOWNLOADS_PER_REGISTRY);
+        let of_namespace = self.share(namespace.to_owned(), MAX_DOWNLOADS_PER_NAMESPACE);
+        let _slots = (of_registry.acquire().await, of_namespace.acquire().await, self.downloads.acquire().await);
         let storage = |error: std::io::Error| {
             Failure::new("Storage", format!("the controller cannot make a temporary file: {error}"))
         };
@@ -186,27 +201,27 @@ impl Puller {
         info!(image = %artifact.pinned, bytes = artifact.size, "downloaded a bitstream");
 
         let described = tokio::task::spawn_blocking(move || Description::read(&file)).await;
-        let file = described
-            .map_err(|error| Failure::new("Invalid", error))?
-            .map_err(gatefold_bitstream::registry::Error::from)?;
-        Ok(Version {
+        let file = match described.map_err(|error| Failure::new("Invalid", error))?.map_err(registry::Error::from) {
+            Ok(file) => file,
+            Err(error @ registry::Error::Invalid(_)) => return Ok(Err(error.into())),
+            Err(error) => return Err(error.into()),
+        };
+        Ok(Ok(Version {
             digest: file.digest,
             resolved_image: artifact.pinned.to_string(),
             format: file.format.to_string(),
             interface_id: file.interface,
             afu_id: file.afu,
             size: file.size,
-        })
+            access: None,
+        }))
     }
 
-    fn slots_of(&self, registry: &str) -> Arc<Semaphore> {
-        let mut by_registry = self.by_registry.lock();
-        by_registry.retain(|_, slots| slots.strong_count() > 0);
-        let slots = by_registry
-            .get(registry)
-            .and_then(Weak::upgrade)
-            .unwrap_or_else(|| Arc::new(Semaphore::new(MAX_DOWNLOADS_PER_REGISTRY)));
-        by_registry.insert(registry.to_owned(), Arc::downgrade(&slots));
+    fn share(&self, owner: String, size: usize) -> Arc<Semaphore> {
+        let mut shares = self.shares.lock();
+        shares.retain(|_, slots| slots.strong_count() > 0);
+        let slots = shares.get(&owner).and_then(Weak::upgrade).unwrap_or_else(|| Arc::new(Semaphore::new(size)));
+        shares.insert(owner, Arc::downgrade(&slots));
         slots
     }
 }

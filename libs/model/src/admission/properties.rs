@@ -10,7 +10,7 @@ use proptest::{
 use serde_json::{Value, json};
 
 use super::{
-    tests::{V80, admit},
+    tests::{ALVEO, admit},
     variables::is_reserved,
 };
 use crate::{resource, samples::*};
@@ -20,8 +20,8 @@ fn container() -> impl Strategy<Value = Value> {
     let families = vec![
         vec!["fpga.intel.com/loaded0", "gatefold.dev/loaded0-again", AF_NLB0, "cpu"],
         vec!["fpga.intel.com/nlb0", "gatefold.dev/nlb3", "gatefold.dev/old", "gatefold.dev/pinned", "a.test/x~y"],
-        vec!["fpga.intel.com/devel", REGION, "memory", "gatefold.dev/v80"],
-        vec!["gatefold.dev/vadd", "gatefold.dev/v80", V80, "gatefold.dev/also0"],
+        vec!["fpga.intel.com/devel", REGION, "memory", "gatefold.dev/alveo"],
+        vec!["gatefold.dev/vadd", "gatefold.dev/alveo", ALVEO, "gatefold.dev/also0"],
         vec!["fpga.intel.com/nlb0", REGION, "fpga.intel.com/loaded0", "fpga.intel.com/unknown", "cpu"],
     ];
     let limits =
@@ -52,7 +52,7 @@ fn containers(pod: &mut Value) -> impl Iterator<Item = &mut Value> {
 }
 
 fn is_ours(resource: &str) -> bool {
-    resource.starts_with("fpga.intel.com/") || resource.contains("gatefold.dev/")
+    resource.starts_with("fpga.intel.com/") || resource.starts_with("gatefold.dev/") || resource == ALVEO
 }
 
 /// The pod without the parts that the rules name, and the FPGA units of each container.
@@ -103,7 +103,7 @@ proptest! {
             let sides = container["resources"].as_object().unwrap().values();
             for name in sides.flat_map(|side| side.as_object().unwrap().keys()).filter(|name| is_ours(name)) {
                 prop_assert!(resource::check(name).is_ok());
-                prop_assert!(name == V80 || name.strip_prefix("fpga.intel.com/").is_some_and(resource::is_hardware_name));
+                prop_assert!(name == ALVEO || name.strip_prefix("fpga.intel.com/").is_some_and(resource::is_hardware_name));
             }
         }
     }

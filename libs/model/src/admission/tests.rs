@@ -3,7 +3,7 @@ use serde_json::{Value, json};
 use super::*;
 use crate::{id::Digest, mapping::Target, pod::Pod, samples::*, table::Table};
 
-pub const V80: &str = "cards.gatefold.dev/v80";
+pub const ALVEO: &str = "amd.com/u55c-0";
 
 pub fn table() -> Table {
     let mut table = Table::default();
@@ -15,9 +15,9 @@ pub fn table() -> Table {
         ("team", "old", Target::Orchestrated(Grant { interface: interface(DCP10), ..grant(NLB3) })),
         ("team", "pinned", Target::Orchestrated(Grant { digest: Some(Digest([7; 32])), ..grant(NLB3) })),
         ("team", "devel", Target::Region(interface(DCP12))),
-        ("team", "v80", Target::alias(V80).unwrap()),
+        ("team", "alveo", Target::alias(ALVEO).unwrap()),
         ("team", "also0", Target::alias(AF_NLB0).unwrap()),
-        ("team", "vadd", Target::xclbin(V80, Digest([9; 32])).unwrap()),
+        ("team", "vadd", Target::xclbin(ALVEO, Digest([9; 32])).unwrap()),
         ("tenant", "nlb0", Target::Orchestrated(grant(NLB0))),
         ("tenant", "pinned", Target::Orchestrated(Grant { digest: Some(Digest([7; 32])), ..grant(NLB3) })),
     ] {
@@ -28,7 +28,7 @@ pub fn table() -> Table {
 
 /// The pod as the mutating webhook leaves it, once the validating one has agreed.
 pub fn admit(namespace: &str, pod: &Value) -> Result<Value, String> {
-    let (table, vocabulary) = (table(), Vocabulary::default());
+    let (table, vocabulary) = (table(), Vocabulary { guarded_domains: vec!["amd.com".into()], legacy_names: false });
     let namespace = table.namespace(namespace);
     let text = pod.to_string();
     let view: Pod = serde_json::from_str(&text).unwrap();
@@ -229,7 +229,7 @@ fn a_pod_cannot_multiply_the_limit_by_its_containers() {
 #[test]
 fn an_alias_needs_a_mode_only_if_its_resource_does() {
     let granted = [("FPGA_REGION_1", DCP12), ("FPGA_AFU_1", NLB0)];
-    assert_eq!(translated(&[("v80", "1"), ("nlb0", "1")], &[]), container(&[(V80, "1"), (REGION, "1")], &granted));
+    assert_eq!(translated(&[("alveo", "1"), ("nlb0", "1")], &[]), container(&[(ALVEO, "1"), (REGION, "1")], &granted));
     assert!(refused("team", &[("also0", "1"), ("nlb0", "1")], &[]).contains("no node serves two modes"));
     for resource in [REGION, "gatefold.dev/nlb0", "fpga.intel.com/nlb0", "intel.com/fpga-nlb0", "cpu"] {
         assert!(Target::alias(resource).is_err(), "{resource}");
@@ -240,13 +240,15 @@ fn an_alias_needs_a_mode_only_if_its_resource_does() {
 fn an_xclbin_is_pinned_for_each_unit_and_cannot_be_forged() {
     let (granted, forged) = (Digest([9; 32]).to_string(), Digest([7; 32]).to_string());
     let pinned = [("FPGA_BITSTREAM_1", &*granted), ("FPGA_BITSTREAM_2", &granted)];
-    assert_eq!(translated(&[("vadd", "2")], &[("FPGA_BITSTREAM_1", &forged)]), container(&[(V80, "2")], &pinned));
-    for name in ["v80", V80] {
+    assert_eq!(translated(&[("vadd", "2")], &[("FPGA_BITSTREAM_1", &forged)]), container(&[(ALVEO, "2")], &pinned));
+    for name in ["alveo", ALVEO] {
         assert!(
             refused("team", &[(name, "1")], &[("FPGA_BITSTREAM_1", &forged)]).contains("no mapping grants the xclbin")
         );
     }
     assert!(refused("team", &[("vadd", "1"), ("nlb0", "1")], &[]).contains("both an xclbin and a region"));
+
+    assert!(Target::xclbin("cards.gatefold.dev/v80", Digest([9; 32])).is_err());
 
     let text = pod(container(&[("amd.com/unguarded", "1")], &pinned)).to_string();
     let pod: Pod = serde_json::from_str(&text).unwrap();

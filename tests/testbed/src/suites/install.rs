@@ -7,6 +7,10 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 use serde_json::{Value, json};
 
+use super::cli::{
+    doctor_passes_a_healthy_install_and_finds_its_daemons_cut_off,
+    the_commands_of_the_troubleshooting_and_grpcurl_pages_run,
+};
 use crate::{
     Testbed,
     bitstream::Gbs,
@@ -38,6 +42,8 @@ pub const SUITE: Suite = Suite {
         applying_the_chart_again_leaves_the_ca_bundles_alone,
         a_sidecar_that_a_later_webhook_adds_is_translated,
         every_metric_in_the_alert_rules_is_exported,
+        the_commands_of_the_troubleshooting_and_grpcurl_pages_run,
+        doctor_passes_a_healthy_install_and_finds_its_daemons_cut_off,
         only_the_viewer_role_gives_people_access_and_only_to_read,
         one_value_turns_the_older_api_on_and_off_again,
         with_no_webhook_replica_only_fpga_pods_are_refused,

@@ -46,6 +46,8 @@ pub fn cordons_need_their_verb_and_the_server_owns_their_time(bed: &Testbed) -> 
 
     refused_with(set_cordons(bed, node, json!([]), &["--as=editor"]), needs_verb)?;
     refused_with(kube.run(&["delete", "fpganode", node, "--as=editor"]), needs_verb)?;
+    let orphan = r#"--patch=[{"op": "replace", "path": "/metadata/ownerReferences/0/uid", "value": "none"}]"#;
+    refused_with(kube.run(&["patch", "fpganode", node, "--type=json", orphan, "--as=editor"]), needs_verb)?;
     kube.run(&["label", "fpganode", node, "rack=7", "--as=editor"])?;
     set_cordons(bed, node, json!([]), &["--as=operator"])?;
     set_cordons(bed, node, cordon("retired"), &["--as=operator"])?;

@@ -46,6 +46,12 @@ pub fn every_problem_of_an_object_is_named_when_it_is_applied(bed: &Testbed) -> 
         ("FpgaCatalogBinding", "x", json!({"catalog": "y"}), &["named after its catalog"]),
         ("FpgaPool", &"x".repeat(64), json!({"selector": selector}), &["63 characters", "In and NotIn need values"]),
         ("FpgaPool", "x", json!({"mode": "regions", "nodes": ["a", "a"]}), &["spec.mode", "spec.nodes"]),
+        (
+            "FpgaPool",
+            "x",
+            json!({"mode": "region", "selector": {"matchLabels": {"gatefold.dev/mode": "af"}}}),
+            &["both select"],
+        ),
         ("FpgaNode", "x", json!({"cordons": twice}), &["spec.cordons[0].pciAddress", "Duplicate value"]),
     ] {
         refused_with(apply(object(kind, name, spec)), causes)?;
