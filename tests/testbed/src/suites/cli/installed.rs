@@ -1,0 +1,64 @@
+//! Tests that need the chart, and so are listed in the suite `install`.
+
+use std::{env, fs};
+
+use anyhow::{Context, Result, ensure};
+use serde_json::json;
+
+use super::{doctor::finds, fpga};
+use crate::{
+    Testbed,
+    chart::{Admissions, Release},
+    checkout,
+    cluster::NODE,
+    expect::mentions,
+    manifest::Pod,
+    process,
+    wait::eventually,
+};
+
+/// Runs the page's `sh` blocks as one script, in the test's namespace, and returns what they print.
+fn run_page(bed: &Testbed, page: &str) -> Result<String> {
+    let text = fs::read_to_string(checkout(page))?;
+    let commands: String = text.split("```sh\n").skip(1).filter_map(|rest| rest.split("```").next()).collect();
+    let kubeconfig = bed.sandbox.write("reader/kubeconfig", fs::read(&bed.kube.kubeconfig)?)?;
+    let (home, plugins) = (bed.sandbox.path("reader"), process::find("kubectl-fpga")?.with_file_name(""));
+    let context = format!("kubectl config set-context --current --namespace={}", bed.kube.namespace);
+    let script = format!("trap 'kill $(jobs -p) 2>/dev/null || true' EXIT\n{context}\n{commands}");
+
+    let mut command = process::command("timeout")?;
+    command.args(["120", "bash", "-exuo", "pipefail", "-c", &script]).current_dir(&home).env("HOME", &home);
+    command.env("KUBECONFIG", kubeconfig).env("PATH", format!("{}:{}", plugins.display(), env::var("PATH")?));
+    process::output(&mut command, "").with_context(|| format!("the commands of {page}"))
+}
+
+pub fn the_commands_of_the_troubleshooting_and_grpcurl_pages_run(bed: &Testbed) -> Result<()> {
+    Release::installed(bed, &json!({}))?;
+    let [card] = bed.plug()?;
+    Admissions::prepare(bed)?;
+    bed.kube.start(&Pod::requesting("my-pod", "nlb0"))?;
+    bed.kube.run(&["create", "deployment", "encoder", "--image=none", "--replicas=0"])?;
+    bed.wait_for_device(&card, "allocated", true)?;
+
+    let printed = run_page(bed, "docs/troubleshooting.md")?;
+    mentions(&printed, &["pod/my-pod is not stuck", "ok       agents", &format!("of {NODE} uncordoned")])?;
+    let printed = run_page(bed, "docs/grpcurl.md")?;
+    mentions(&printed, &["\"SERVING\"", "rpc Watch", "\"name\": \"nlb0\"", &card.address])
+}
+
+pub fn doctor_passes_a_healthy_install_and_finds_its_daemons_cut_off(bed: &Testbed) -> Result<()> {
+    let release = Release::installed(bed, &json!({}))?;
+    bed.plug::<1>()?;
+    eventually("every check to pass", || {
+        let reply = fpga(&bed.kube, "doctor")?;
+        let all_pass = reply.stdout.lines().filter(|line| line.starts_with("ok ")).count() == 9;
+        ensure!(reply.code == Some(0) && all_pass, "{reply:?}");
+        Ok(())
+    })?;
+    release.scale("controller", 0)?;
+    finds(bed, "", "replicas", "fault", &["no controller runs", "gatefold-webhook-", "reaches no controller"])?;
+    finds(bed, "", "agents", "fault", &[&format!("on {NODE} reaches no controller")])?;
+    release.system.delete("secret/gatefold-webhook-tls")?;
+    finds(bed, "", "certificates", "fault", &["gatefold-webhook-tls holds no certificate"])?;
+    release.upgrade(&json!({}), &["--force-conflicts"])
+}

@@ -1,0 +1,118 @@
+use anyhow::{Result, ensure};
+use serde_json::{Value, json};
+
+use super::{admit_tenant, fpga, object};
+use crate::{
+    Testbed,
+    bitstream::Gbs,
+    cluster::NODE,
+    expect::mentions,
+    ids::*,
+    manifest::{Pod, function, list},
+    wait::{eventually, eventually_eq},
+};
+
+fn columns(list: &Value, fields: &[&str]) -> Value {
+    list.as_array()
+        .into_iter()
+        .flatten()
+        .map(|item| Value::from_iter(fields.iter().map(|field| item[field].clone())))
+        .collect()
+}
+
+pub fn functions_lists_what_the_controller_does_and_tells_a_tenant_what_is_hidden(bed: &Testbed) -> Result<()> {
+    let (kube, library, [_, hot]) = (&bed.kube, bed.namespace("library")?, bed.plug::<2>()?);
+    hot.overheat()?;
+    bed.start_agent("af")?;
+    library.apply(&list(["own", "shared", "private"].map(|name| function(name, ARRIA10, NLB3, "region"))))?;
+    library.run(&["label", "acceleratorfunctions", "own", "shared", "tier=approved"])?;
+    let published = json!({"sourceNamespace": library.namespace, "selector": {"matchLabels": {"tier": "approved"}}});
+    kube.apply(&list([
+        function("own", ARRIA10, NLB0, "af"),
+        object("gatefold.dev/v1alpha1", "FpgaCatalog", "approved", published),
+        object("gatefold.dev/v1alpha1", "FpgaCatalogBinding", "approved", json!({"catalog": "approved"})),
+    ]))?;
+
+    let listed = |flags: &str, fields: &[&str]| {
+        anyhow::Ok(columns(&fpga(kube, &format!("functions {flags}"))?.json()?["functions"], fields))
+    };
+    let counts = ["name", "catalog", "freeDevices", "totalDevices"];
+    eventually_eq("the list", json!([["own", null, 1, 2], ["shared", "approved", 0, 0]]), || {
+        listed("-ojson", &counts)
+    })?;
+    eventually_eq("the controller to agree", listed("-ojson", &["name", "resource"])?, || {
+        let reply = bed.gatefold()?.call("gatefold.v1.Mappings/List", &json!({"namespace": kube.namespace}))?;
+        Ok(columns(&reply["mappings"], &["name", "resource"]))
+    })?;
+    mentions(&fpga(kube, "functions -A -owide")?.stdout, &["NAMESPACE", "private", NLB3])?;
+
+    admit_tenant(bed)?;
+    eventually_eq("the tenant's list", json!([["own", null, null, 2]]), || listed("-ojson --as=tenant", &counts))?;
+    mentions(
+        &fpga(kube, "functions --as=tenant")?.stderr,
+        &["catalog approved is left out", "free devices are not counted"],
+    )?;
+    let stranger = fpga(kube, "functions --as=stranger")?;
+    ensure!(stranger.code == Some(1) && stranger.stderr.contains("forbidden"), "{stranger:?}");
+    kube.delete("fpgacatalog/approved")
+}
+
+pub fn cards_follows_faults_and_cordons(bed: &Testbed) -> Result<()> {
+    let (kube, [first, second]) = (&bed.kube, bed.plug::<2>()?);
+    bed.map_preprogrammed("nlb0", NLB0)?;
+    bed.start_agent("af")?;
+    bed.wait_for_inventory("/cards/1/healthy", true)?;
+    let flags = ["cards", "--watch", "--kubeconfig", &kube.kubeconfig, "-n", &kube.namespace];
+    let watch = bed.sandbox.spawn("cards-watch", "kubectl-fpga", &flags)?;
+    watch.wait_for_log(" nlb0 ")?;
+    first.overheat()?;
+    watch.wait_for_log("Overheated: ")?;
+
+    let unknown = fpga(kube, &format!("cordon {NODE} 0000:00:01.0"))?;
+    ensure!(unknown.code == Some(1) && unknown.stderr.contains(&SLOTS[..2].join(",")), "{unknown:?}");
+    // Each must see the other's entry, or be made to try again.
+    let cordon = |address: &str| fpga(kube, &format!("cordon {NODE} {address} --reason=fan"));
+    let replies = std::thread::scope(|scope| {
+        ["3B:00.0", SLOTS[1]].map(|address| scope.spawn(move || cordon(address).ok()?.code)).map(|run| run.join().ok())
+    });
+    assert_eq!(replies, [Some(Some(0)); 2]);
+    let cordons = || anyhow::Ok(columns(&kube.get(&format!("fpganode/{NODE}"))?["spec"]["cordons"], &["pciAddress"]));
+    assert_eq!(cordons()?.as_array().map(Vec::len), Some(2));
+    watch.wait_for_log("Healthy; Cordoned: fan")?;
+    mentions(&cordon(SLOTS[1])?.stdout, &["already cordoned"])?;
+    fpga(kube, &format!("uncordon {NODE} {}", SLOTS[0]))?;
+    assert_eq!(cordons()?, json!([[SLOTS[1]]]));
+
+    second.unplug()?;
+    watch.wait_for_log("Removed")?;
+    fpga(kube, &format!("uncordon {NODE} {}", SLOTS[1]))?;
+    assert_eq!(cordons()?, json!([]));
+    Ok(())
+}
+
+pub fn generated_mappings_apply_and_give_their_quota_key_and_node_template(bed: &Testbed) -> Result<()> {
+    let kube = &bed.kube;
+    bed.plug::<2>()?;
+    bed.start_agent("af")?;
+    bed.wait_for_inventory("/cards/1/healthy", true)?;
+    let file = bed.sandbox.write("NLB_3.gbs", Gbs::new(ARRIA10, NLB3).bytes())?;
+    for (source, name, resource) in
+        [(&*file, "nlb-3", REGION_RESOURCE), ("--from-cards", "69528db6-d8424dc4-af", NLB0_RESOURCE)]
+    {
+        let yaml = fpga(kube, &format!("generate mappings {source}"))?.stdout;
+        assert_eq!(kube.run_with_input(&["create", "--filename=-"], &yaml)?.lines().count(), 1);
+        let admitted = eventually("the name", || kube.admit(&Pod::requesting("probe", name)))?;
+        assert_eq!(admitted["spec"]["containers"][0]["resources"]["limits"], json!({resource: "1"}));
+        for flags in [String::new(), format!(" --mappings={}", bed.sandbox.write("generated.yaml", &yaml)?)] {
+            assert_eq!(
+                fpga(kube, &format!("generate quota-key {name}{flags}"))?.stdout,
+                format!("requests.{resource}\n")
+            );
+        }
+    }
+    let template = fpga(kube, "generate node-template nlb-3=2 --pool=video -ojson")?.json()?;
+    assert_eq!(template["labels"], json!({"gatefold.dev/mode": "region", "gatefold.dev/pool": "video"}));
+    assert_eq!(template["resources"], json!({REGION_RESOURCE: "2"}));
+    mentions(&fpga(kube, "generate node-template nlb-3 69528db6-d8424dc4-af")?.stderr, &["no node serves two"])?;
+    mentions(&fpga(kube, "generate quota-key nlb-4")?.stderr, &["The nearest names: nlb-3"])
+}

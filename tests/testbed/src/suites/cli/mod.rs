@@ -1,0 +1,73 @@
+//! The commands of `kubectl fpga` that talk to a cluster, and the dashboard.
+
+mod dashboard;
+mod doctor;
+mod explain;
+mod installed;
+mod listing;
+
+use anyhow::{Context, Result};
+use serde_json::Value;
+
+pub use self::installed::*;
+use self::{dashboard::*, doctor::*, explain::*, listing::*};
+use crate::{
+    Testbed, cluster::Level, daemons::Replicas, kubectl::Kubectl, process, runner::Suite, testbed::Setup, tests,
+};
+
+pub const EXPLAIN: Suite = Suite {
+    name: "cli_explain",
+    setup: Setup { level: Level::Node, cards: true, gatefold: Some(Replicas::new(1, 1)) },
+    tests: tests![
+        explain_names_the_step_at_which_a_pod_waits_for_a_node,
+        explain_names_the_step_at_which_a_node_holds_a_pod_back,
+        explain_shows_why_a_deployment_or_a_job_is_refused_its_pods,
+        every_metric_and_label_in_the_dashboard_is_exported,
+    ],
+};
+
+pub const SUITE: Suite = Suite {
+    name: "cli",
+    setup: Setup { level: Level::ControlPlane, cards: true, gatefold: Some(Replicas::new(1, 1)) },
+    tests: tests![
+        functions_lists_what_the_controller_does_and_tells_a_tenant_what_is_hidden,
+        cards_follows_faults_and_cordons,
+        generated_mappings_apply_and_give_their_quota_key_and_node_template,
+        doctor_finds_each_quota_that_limits_too_little,
+        // Last, since it takes the install apart.
+        doctor_finds_each_fault_in_the_clusters_objects,
+    ],
+};
+
+#[derive(Debug)]
+struct Reply {
+    code: Option<i32>,
+    stdout: String,
+    stderr: String,
+}
+
+impl Reply {
+    fn json(&self) -> Result<Value> {
+        serde_json::from_str(&self.stdout).with_context(|| format!("{self:?}"))
+    }
+}
+
+/// Runs the plugin as the administrator, with arguments that are separated by spaces.
+fn fpga(kube: &Kubectl, line: &str) -> Result<Reply> {
+    let mut command = process::command("kubectl-fpga")?;
+    let output =
+        command.args(line.split(' ')).args(["-n", &kube.namespace]).env("KUBECONFIG", &kube.kubeconfig).output()?;
+    let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+    Ok(Reply { code: output.status.code(), stdout, stderr })
+}
+
+/// Lets the user `tenant` read the test's own namespace, and nothing else.
+fn admit_tenant(bed: &Testbed) -> Result<()> {
+    let kinds = "pods,events,acceleratorfunctions,fpgaregions,bitstreams,fpgaaliases,fpgacatalogbindings";
+    bed.kube.run(&["create", "role", "tenant", "--verb=get,list", "--resource", kinds])?;
+    bed.kube.run(&["create", "rolebinding", "tenant", "--role=tenant", "--user=tenant"]).map(drop)
+}
+
+fn object(version: &str, kind: &str, name: &str, spec: Value) -> Value {
+    serde_json::json!({"apiVersion": version, "kind": kind, "metadata": {"name": name}, "spec": spec})
+}
