@@ -1,4 +1,7 @@
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap},
+    io::{self, Write},
+};
 
 use anyhow::{Result, ensure};
 use gatefold_crds::Cordon;
@@ -80,7 +83,12 @@ impl Cards {
         let names = function_names(&library.resolve(), only);
         let cards: Vec<_> = fleet.cards().map(|card| view(card, &names)).collect();
         if self.watch {
-            return self.follow(&cluster, &names, cards);
+            // A reader that has seen enough, such as `head`, ends the watch.
+            let is_closed = |error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe;
+            return match self.follow(&cluster, &names, cards) {
+                Err(error) if error.downcast_ref().is_some_and(is_closed) => Ok(()),
+                result => result,
+            };
         }
         self.output.print(&Report { cards: &cards }, rows(&cards), WIDE_COLUMNS)
     }
@@ -117,7 +125,7 @@ impl Cards {
 
     /// Rows are laid out as if beneath `first`, so that the columns stay aligned.
     fn print_changes(&self, cards: &[View], first: &[View], with_header: bool) -> Result<()> {
-        output::write(match self.output.output {
+        let text = match self.output.output {
             Format::Json => cards.iter().map(output::json).collect::<Result<String>>()?,
             Format::Yaml => {
                 cards.iter().map(|card| Ok(format!("---\n{}", output::yaml(card)?))).collect::<Result<_>>()?
@@ -128,7 +136,8 @@ impl Cards {
                 let table = self.output.table(rows(&[first, cards].concat()), WIDE_COLUMNS);
                 table.lines().skip(1 + first.len()).map(|line| format!("{line}\n")).collect()
             }
-        })
+        };
+        Ok(io::stdout().write_all(text.as_bytes())?)
     }
 }
 
