@@ -130,8 +130,9 @@ async fn converse(session: Session, reports: &watch::Sender<NodeReport>, node: &
         match message.update {
             Some(Update::Settings(settings)) => apply(&settings, reports, node)?,
             Some(Update::Mappings(update)) => {
+                let applied = node.mappings.apply(update, &mut partial);
                 // Spares a node without such cards a pass over its mappings at each change.
-                if node.mappings.apply(update, &mut partial) != Applied::Nothing && node.takes_xclbins() {
+                if applied != Applied::Nothing && node.takes_xclbins() {
                     note_xclbin_resources(node)?;
                 }
             }

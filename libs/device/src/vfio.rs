@@ -19,6 +19,22 @@ pub fn group_node(function: &Function) -> Result<String, Fault> {
     function.iommu_group().map(|group| format!("/dev/vfio/{group}")).ok_or_else(missing)
 }
 
+/// VFIO refuses a group in which a host driver has a device, and whoever opens a group gets all of its bound devices.
+pub fn check_group(function: &Function, is_ours: impl Fn(&str) -> bool) -> Result<(), Fault> {
+    for path in sysfs::children(&function.dir.join("iommu_group/devices"), "") {
+        let other = function.bus.function(sysfs::name(&path));
+        let problem = match other.driver().as_deref() {
+            None | Some("pcieport" | "pci-stub") => continue,
+            Some(DRIVER) if is_ours(&other.address) => continue,
+            Some(DRIVER) => "is no part of this card".to_owned(),
+            Some(driver) => format!("is bound to {driver}"),
+        };
+        let message = format!("{} shares its IOMMU group with {}, which {problem}", function.address, other.address);
+        return Err(Fault::new(Reason::NotReady, message));
+    }
+    Ok(())
+}
+
 /// The driver enables a function for as long as a process has it open.
 pub fn is_open(function: &Function) -> bool {
     function.number::<u64>("enable").is_some_and(|count| count > 0)

@@ -116,13 +116,16 @@ impl Puller {
     async fn run(self: Arc<Self>, key: Key, bitstream: Arc<Bitstream>, findings: Arc<Mutex<Findings>>) {
         let wake = || self.state.queue.extend([Job::Mapping(Kind::Bitstream, key.clone())]);
         let follow = async {
+            if bitstream.spec.suspend {
+                return;
+            }
             let interval = humantime::parse_duration(&bitstream.spec.interval)
                 .unwrap_or(Duration::from_secs(600))
                 .max(Duration::from_secs(1));
             let mut backoff =
                 Backoff::new(Duration::from_secs(2).min(interval), Duration::from_secs(300).min(interval));
             let mut known = bitstream.versions().map(|version| (version.digest, Ok(version.clone()))).collect();
-            while !bitstream.spec.suspend {
+            loop {
                 let latest = self.fetch(&bitstream, &mut known).await;
                 let is_final = latest.is_ok() && bitstream.spec.image.contains('@');
                 let pause = match &latest {

@@ -36,6 +36,9 @@ pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long a registry may take to begin its reply, and then to send each [`STALL_BYTES`] of it.
 pub const STALL_TIMEOUT: Duration = Duration::from_secs(30);
 pub const STALL_BYTES: usize = 64 << 10;
+/// A whole download may take this long, and as long again as the file takes at this rate.
+pub const DOWNLOAD_GRACE: Duration = Duration::from_secs(120);
+pub const MIN_BYTES_PER_SECOND: u64 = 256 << 10;
 /// How long an upload may make no progress. It is longer because the registry stores the file before it answers.
 pub const UPLOAD_TIMEOUT: Duration = Duration::from_secs(120);
 pub const MAX_MANIFEST_BYTES: usize = 256 << 10;
@@ -105,7 +108,12 @@ impl Registry {
         let mut session = self.session(reference, "pull")?;
         let reply = session.send(&session.request(Method::GET, &format!("blobs/{digest}"))).await?;
         let file = File::create(to).await.map_err(Error::storage(to))?;
-        let result = save(reply, reference, digest, size, file, to).await;
+        let deadline = DOWNLOAD_GRACE + Duration::from_secs(size / MIN_BYTES_PER_SECOND);
+        let too_slow =
+            |_| Err(Error::Unreachable(format!("{reference}: the download took over {} s", deadline.as_secs())));
+        let result = tokio::time::timeout(deadline, save(reply, reference, digest, size, file, to))
+            .await
+            .unwrap_or_else(too_slow);
         match &result {
             Ok(()) => tracing::debug!(%reference, %digest, size, "downloaded a bitstream"),
             Err(_) => drop(fs::remove_file(to).await),

@@ -10,6 +10,9 @@ use crate::POOL_LABEL;
 
 const POD: [&str; 3] = ["spec", "template", "spec"];
 const CONTAINER_LISTS: [&str; 2] = ["containers", "initContainers"];
+/// Each pool copies every Deployment, and an override may be copied into every container. These bound the product.
+const MAX_CONTAINERS: usize = 32;
+const MAX_RENDERED_BYTES: usize = 8 << 20;
 /// A manifest copied from a cluster has these. Their owners would write them back for ever.
 const FOREIGN_ANNOTATIONS: [&str; 2] =
     ["deployment.kubernetes.io/revision", "kubectl.kubernetes.io/last-applied-configuration"];
@@ -59,7 +62,7 @@ impl FpgaApplication {
     /// Sorted by kind and name. The objects have no owner reference yet.
     pub fn render(&self) -> Vec<Rendered> {
         let pools = locate("pools", &self.spec.pools);
-        let mut all = BTreeMap::new();
+        let (mut all, mut bytes) = (BTreeMap::new(), 0);
         for manifest in locate("manifests", &self.spec.manifests) {
             let Manifest { kind, metadata, .. } = manifest.1;
             let copies = if *kind == Kind::Deployment { pools.iter().map(Some).collect() } else { vec![None] };
@@ -68,9 +71,14 @@ impl FpgaApplication {
                 let name = pool.iter().fold(metadata.name.clone(), |name, pool| format!("{name}-{pool}"));
                 let identity = (*kind, name.clone());
                 let object = match all.get(&identity) {
+                    None if bytes > MAX_RENDERED_BYTES => Err(Problem::new(
+                        &manifest.0,
+                        format!("the application renders to over {} MiB", MAX_RENDERED_BYTES >> 20),
+                    )),
                     None => self.object(&name, &manifest, placement).map(Value::Object),
                     Some(_) => Err(Problem::new(&manifest.0, format!("more than one {kind} would be named {name}"))),
                 };
+                bytes += object.as_ref().map_or(0, |object| object.to_string().len());
                 let object = placement.map_or(Ok(()), |placement| self.check(placement)).and(object);
                 all.insert(identity, Rendered { kind: *kind, name, pool, object });
             }
@@ -153,6 +161,11 @@ fn pin(deployment: &mut Map<String, Value>, application: &str, pool: &str) -> Re
     let pod = object_at(deployment, &POD)?;
     if pod.get("containers").and_then(Value::as_array).is_none_or(Vec::is_empty) {
         return Err("spec.template.spec.containers must list a container".to_owned());
+    }
+    if CONTAINER_LISTS.iter().filter_map(|list| pod.get(*list)?.as_array()).map(Vec::len).sum::<usize>()
+        > MAX_CONTAINERS
+    {
+        return Err(format!("spec.template.spec may have at most {MAX_CONTAINERS} containers"));
     }
     if pod.get("nodeName").is_some_and(|name| !name.is_null() && name != "") {
         return Err("spec.template.spec.nodeName would put every pool's pods on one node".to_owned());

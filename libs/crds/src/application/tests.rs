@@ -216,3 +216,15 @@ fn an_unknown_kind_or_field_is_not_passed_over() {
     let misspelt = json!([{"name": "p", "overrides": {"replica": 1}}]);
     assert!(parse(json!([deployment("web")]), misspelt).unwrap_err().to_string().contains("`replica`"));
 }
+
+#[test]
+fn a_small_application_cannot_render_to_a_huge_one() {
+    let mut crowded = deployment("web");
+    crowded["spec"]["template"]["spec"]["containers"] = vec![json!({"name": "main"}); 33].into();
+    assert!(copy(crowded, json!({})).unwrap_err().ends_with("at most 32 containers"));
+
+    let args = json!({"args": [{"container": "main", "operator": "Add", "value": ["x".repeat(1 << 20)]}]});
+    let rendered =
+        render((0..32).map(|n| deployment(&n.to_string())).collect(), json!([{"name": "p", "overrides": args}]));
+    assert_eq!(rendered.iter().filter(|rendered| rendered.object.is_ok()).count(), 8);
+}

@@ -15,7 +15,7 @@ use crate::{
     Error,
     family::Family,
     pci::{Function, Ids},
-    sysfs,
+    sysfs, vfio,
 };
 
 /// What a ConfigMap can hold.
@@ -82,6 +82,9 @@ impl Configured {
 
     /// Two cards with the same nodes would be one card with two holders.
     fn check_distinct(&self, kind: &Kind, function: &Function, nodes: &[String]) -> Result<(), Fault> {
+        if kind.nodes.iter().any(Template::names_iommu_group) {
+            return vfio::check_group(function, |address| address == function.address);
+        }
         if kind.nodes.iter().any(Template::is_exclusive) {
             return Ok(());
         }
@@ -262,6 +265,9 @@ mod tests {
         assert_eq!(reasons("vendor: 10ee", "/dev/vfio/7"), [Some(Reason::NotReady); 2]);
         assert_eq!(reasons("attributes: {revision: 0xA}", "/dev/vfio/7"), [None]);
         assert_eq!(reasons("vendor: 10ee", "/dev/vfio/vfio, /dev/vfio/<iommuGroup>"), [None, None]);
+        tree.add_files("0000:21:00.1", &[("vendor", "0x8086"), ("device", "0x1572")]);
+        tree.bind("0000:21:00.1", "vfio-pci", 7);
+        assert_eq!(reasons("vendor: 10ee", "/dev/vfio/<iommuGroup>"), [Some(Reason::NotReady), None]);
     }
 
     #[test]

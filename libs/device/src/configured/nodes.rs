@@ -35,6 +35,10 @@ impl Template {
         self.0.contains(INDEX)
     }
 
+    pub fn names_iommu_group(&self) -> bool {
+        self.0.contains(IOMMU_GROUP)
+    }
+
     /// Whether no two functions can resolve it to the same node.
     pub fn is_exclusive(&self) -> bool {
         ["*", ADDRESS, INDEX].iter().any(|mark| self.0.contains(mark))

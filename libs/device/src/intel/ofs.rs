@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 
 use gatefold_model::{
-    card::{Card, Fault, FixedDevice, Reason},
+    card::{Card, FixedDevice},
     id::InterfaceId,
     resource::CARDS_DOMAIN,
 };
@@ -64,7 +64,7 @@ fn device(interface: InterfaceId, members: &[&Part], parts: &[Part]) -> Option<F
     let Part { place, function } = members.first()?;
     let nodes = vfio::group_node(function).map(|group| vec![vfio::CONTAINER_NODE.to_owned(), group]);
     let usable = nodes.clone().and_then(|nodes| {
-        check_group(function, parts)?;
+        vfio::check_group(function, |address| parts.iter().any(|part| part.function.address == address))?;
         nodes.iter().try_for_each(|node| sysfs::check_node(function.root(), node))
     });
     Some(FixedDevice {
@@ -75,23 +75,6 @@ fn device(interface: InterfaceId, members: &[&Part], parts: &[Part]) -> Option<F
         fault: usable.err(),
         takes_xclbin: false,
     })
-}
-
-/// VFIO refuses a group in which a host driver has a device, and whoever opens a group gets all of its bound devices.
-fn check_group(function: &Function, parts: &[Part]) -> Result<(), Fault> {
-    for path in sysfs::children(&function.dir.join("iommu_group/devices"), "") {
-        let other = function.bus.function(sysfs::name(&path));
-        let is_ours = parts.iter().any(|part| part.function.address == other.address);
-        let problem = match other.driver().as_deref() {
-            None | Some("pcieport" | "pci-stub") => continue,
-            Some(vfio::DRIVER) if is_ours => continue,
-            Some(vfio::DRIVER) => "is no part of this card".to_owned(),
-            Some(driver) => format!("is bound to {driver}"),
-        };
-        let message = format!("{} shares its IOMMU group with {}, which {problem}", function.address, other.address);
-        return Err(Fault::new(Reason::NotReady, message));
-    }
-    Ok(())
 }
 
 #[cfg(test)]
