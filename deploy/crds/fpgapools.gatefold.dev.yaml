@@ -105,7 +105,7 @@ spec:
             type: object
             x-kubernetes-validations:
             - message: a pool cannot both select by gatefold.dev/mode and set the mode
-              rule: "!has(self.mode) || !('gatefold.dev/mode' in self.?selector.?matchLabels.orValue({}) || self.?selector.?matchExpressions.orValue([]).exists(requirement, requirement.key == 'gatefold.dev/mode'))"
+              rule: "!has(self.mode) || !has(self.selector) || !(has(self.selector.matchLabels) && 'gatefold.dev/mode' in self.selector.matchLabels || has(self.selector.matchExpressions) && self.selector.matchExpressions.exists(r, r.key == 'gatefold.dev/mode'))"
           status:
             nullable: true
             properties:

@@ -50,6 +50,7 @@ pub struct Cordon {
 #[serde(rename_all = "camelCase", default)]
 pub struct FpgaNodeStatus {
     /// The mode in which the node's free devices are offered.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub mode: Option<Mode>,
     pub cards: Vec<CardStatus>,
     /// The files that the node's pool is to fetch ahead, and that it has.

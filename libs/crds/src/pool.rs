@@ -10,9 +10,9 @@ use crate::{Selector, condition::Condition};
 /// The node label that names a node's pool.
 pub const POOL_LABEL: &str = "gatefold.dev/pool";
 
-const MODE_IS_NOT_CIRCULAR: &str = "!has(self.mode) || !(\
-    'gatefold.dev/mode' in self.?selector.?matchLabels.orValue({}) || \
-    self.?selector.?matchExpressions.orValue([]).exists(requirement, requirement.key == 'gatefold.dev/mode'))";
+const MODE_IS_NOT_CIRCULAR: &str = "!has(self.mode) || !has(self.selector) || !(\
+    has(self.selector.matchLabels) && 'gatefold.dev/mode' in self.selector.matchLabels || \
+    has(self.selector.matchExpressions) && self.selector.matchExpressions.exists(r, r.key == 'gatefold.dev/mode'))";
 
 /// The members are the named nodes and the selected ones.
 #[derive(Clone, Debug, Default, PartialEq, CustomResource, KubeSchema, Serialize, Deserialize)]

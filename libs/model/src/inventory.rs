@@ -50,6 +50,8 @@ pub struct DeviceStatus {
     pub resource: String,
     /// Differs from the node's mode while a pod from before a change still holds the device.
     /// Absent for a device whose name does not depend on the mode.
+    // Never null, which the API server refuses for an enumeration.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub mode: Option<Mode>,
     #[serde(flatten)]
     pub health: Health,

@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 
 use crate::{
     process,
+    rest::{self, Rest},
     wait::{eventually, eventually_eq},
 };
 
@@ -17,11 +18,12 @@ pub struct Kubectl {
     pub kubeconfig: String,
     pub namespace: String,
     cache: String,
+    rest: Rest,
 }
 
 impl Kubectl {
-    pub fn new(kubeconfig: String, cache: String) -> Self {
-        Self { kubeconfig, cache, namespace: "default".to_owned() }
+    pub(crate) fn new(kubeconfig: String, cache: String, rest: Rest) -> Self {
+        Self { kubeconfig, cache, rest, namespace: "default".to_owned() }
     }
 
     pub fn in_namespace(&self, namespace: &str) -> Self {
@@ -71,7 +73,10 @@ impl Kubectl {
 
     /// Gets `kind/name`, or the list of a `kind`.
     pub fn get(&self, what: &str) -> Result<Value> {
-        Ok(serde_json::from_str(&self.run(&["get", what, "--output=json"])?)?)
+        match rest::path_of(what, &self.namespace) {
+            Some(path) => self.rest.get(&path),
+            None => Ok(serde_json::from_str(&self.run(&["get", what, "--output=json"])?)?),
+        }
     }
 
     /// Deletes `kind/name`, and waits until it is gone.
@@ -87,10 +92,7 @@ impl Kubectl {
 
     /// Passes a pod through admission without storing it, and returns it as admitted.
     pub fn admit(&self, pod: &impl Serialize) -> Result<Value> {
-        let path = format!("/api/v1/namespaces/{}/pods?dryRun=All", self.namespace);
-        let admitted =
-            self.run_with_input(&["create", "--raw", &path, "--filename=-"], &serde_json::to_string(pod)?)?;
-        Ok(serde_json::from_str(&admitted)?)
+        self.rest.post(&format!("/api/v1/namespaces/{}/pods?dryRun=All", self.namespace), &serde_json::to_string(pod)?)
     }
 
     /// The message with which admission refuses a pod. It is an error if the pod is admitted.
@@ -172,13 +174,13 @@ impl Kubectl {
 
     /// The events about the objects with this name, one `reason: message` a line.
     pub fn events(&self, name: &str) -> Result<String> {
-        let selector = format!("--field-selector=involvedObject.name={name}");
-        self.run(&[
-            "get",
-            "events",
-            &selector,
-            r#"--output=jsonpath={range .items[*]}{.reason}: {.message}{"\n"}{end}"#,
-        ])
+        let events = self
+            .rest
+            .get(&format!("/api/v1/namespaces/{}/events?fieldSelector=involvedObject.name%3D{name}", self.namespace))?;
+        let line = |event: &Value| {
+            ["reason", "message"].map(|field| event[field].as_str().unwrap_or_default()).join(": ") + "\n"
+        };
+        Ok(events["items"].as_array().into_iter().flatten().map(line).collect())
     }
 
     pub fn wait_for_event(&self, name: &str, text: &str) -> Result<()> {

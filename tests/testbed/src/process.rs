@@ -29,6 +29,8 @@ pub fn find(name: &str) -> Result<PathBuf> {
 pub fn command(name: &str) -> Result<Command> {
     let mut command = Command::new(find(name)?);
     command.env_clear().envs(env::var_os("PATH").map(|path| ("PATH", path)));
+    // Most programs here are Go's, and several clusters share a few cores. This trades memory for CPU.
+    command.env("GOGC", "300");
     Ok(command)
 }
 

@@ -11,6 +11,7 @@ use crate::{
     kubectl::Kubectl,
     net::free_address,
     process::{self, Process},
+    rest::Rest,
     sandbox::{Isolation, Sandbox},
 };
 
@@ -118,7 +119,8 @@ impl Cluster {
             });
             sandbox.write(name, config.to_string())
         };
-        let kube = Kubectl::new(kubeconfig("kubeconfig", admin_token)?, sandbox.path("kubectl-cache"));
+        let rest = Rest::new(format!("https://{address}:{port}"), &admin_token, &pki.ca)?;
+        let kube = Kubectl::new(kubeconfig("kubeconfig", admin_token)?, sandbox.path("kubectl-cache"), rest);
         let kubelet_kubeconfig = kubeconfig("kubelet.kubeconfig", node_token)?;
 
         let mut cluster = Self { node: None, api_server, etcd, etcd_url, pki, kube };

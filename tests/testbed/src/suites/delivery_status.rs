@@ -21,6 +21,7 @@ use crate::{
     kubectl::condition,
     manifest::{Pod, function, list},
     net::free_address,
+    process,
     registry::{PASSWORD, Registry, USERNAME, assert_no_login_in, digest},
     runner::Suite,
     testbed::Setup,
@@ -204,10 +205,12 @@ fn history_keeps_a_file_only_while_a_pod_is_pinned_to_it(bed: &Testbed) -> Resul
             bed.kube.apply(&Pod::requesting("user", "gatefold.dev/nlb3"))?;
         }
     }
-    // Backdating skips the grace period, and an edit has the controller look at once.
+    // Backdated so that the pod was created in the last second of the grace period. An edit has the controller look.
+    let created = bed.kube.run(&["get", "pod/user", "--output=jsonpath={.metadata.creationTimestamp}"])?;
+    let time = process::run("date", &["--utc", &format!("--date={created} 59 seconds ago"), "+%FT%TZ"])?;
     let backdate = [0, 1].map(|index| {
         let path = format!("/status/history/{index}/supersededAt");
-        json!({"op": "replace", "path": path, "value": "2020-01-01T00:00:00Z"})
+        json!({"op": "replace", "path": path, "value": time.trim()})
     });
     let patch = format!("--patch={}", json!(backdate));
     bed.kube.run(&["patch", "bitstream/nlb3", "--subresource=status", "--type=json", &patch])?;

@@ -1,0 +1,67 @@
+//! Direct calls to the API server, for what tests poll. Starting kubectl each time would take most of their CPU.
+
+use std::{fs, sync::Arc, time::Duration};
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+use ureq::{
+    Agent, Body,
+    http::Response,
+    tls::{Certificate, TlsConfig},
+};
+
+#[derive(Clone)]
+pub struct Rest {
+    agent: Agent,
+    server: String,
+    authorization: String,
+}
+
+impl Rest {
+    pub fn new(server: String, token: &str, ca_file: &str) -> Result<Self> {
+        #[allow(deprecated, reason = "ring has no post-quantum key exchange, and this traffic stays on the machine")]
+        let ring = Arc::new(rustls::crypto::ring::default_provider());
+        let ca = Certificate::from_pem(&fs::read(ca_file)?)?;
+        let tls = TlsConfig::builder().unversioned_rustls_crypto_provider(ring).root_certs([ca].into()).build();
+        let config = Agent::config_builder().tls_config(tls).proxy(None).http_status_as_error(false);
+        // No connection is kept, since tests restart the server.
+        let agent = config.max_idle_connections(0).timeout_global(Some(Duration::from_secs(60))).build().into();
+        Ok(Self { agent, server, authorization: format!("Bearer {token}") })
+    }
+
+    pub fn get(&self, path: &str) -> Result<Value> {
+        let request = self.agent.get(format!("{}{path}", self.server)).header("authorization", &self.authorization);
+        decode(request.call()).with_context(|| format!("GET {path}"))
+    }
+
+    pub fn post(&self, path: &str, json: &str) -> Result<Value> {
+        let request = self.agent.post(format!("{}{path}", self.server)).header("authorization", &self.authorization);
+        decode(request.content_type("application/json").send(json)).with_context(|| format!("POST {path}"))
+    }
+}
+
+/// Gives objects and errors as kubectl does.
+fn decode(response: Result<Response<Body>, ureq::Error>) -> Result<Value> {
+    let mut response = response?;
+    let mut body: Value = serde_json::from_reader(std::io::BufReader::new(response.body_mut().as_reader()))?;
+    let [reason, message] = ["reason", "message"].map(|field| body[field].as_str().unwrap_or_default());
+    ensure!(response.status().is_success(), "Error from server ({reason}): {message}");
+    body["metadata"].as_object_mut().map(|metadata| metadata.remove("managedFields"));
+    Ok(body)
+}
+
+/// The path of `kind/name`, for the kinds that are polled most.
+pub fn path_of(what: &str, namespace: &str) -> Option<String> {
+    const OURS: &str = "apis/gatefold.dev/v1alpha1";
+    let (kind, name) = what.split_once('/')?;
+    let (group, kind) = match kind {
+        "node" => return Some(format!("/api/v1/nodes/{name}")),
+        "fpganode" | "fpgapool" => return Some(format!("/{OURS}/{kind}s/{name}")),
+        "pod" | "configmap" => ("api/v1", kind),
+        "deployment" | "daemonset" => ("apis/apps/v1", kind),
+        "af" | "acceleratorfunction" => ("apis/fpga.intel.com/v2", "acceleratorfunction"),
+        "bitstream" | "fpgaapplication" | "fpgacatalogbinding" => (OURS, kind),
+        _ => return None,
+    };
+    Some(format!("/{group}/namespaces/{namespace}/{kind}s/{name}"))
+}
