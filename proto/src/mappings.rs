@@ -166,19 +166,22 @@ impl Mirror {
             *partial = Table::default();
         }
         let (kind, changes) = (update.kind(), update.into_changes());
-        let apply_to = |table: &mut Table| changes.into_iter().for_each(|change| table.apply(change));
+        let mut gather = |changes| partial.apply_sharing(changes, self.read().as_ref().unwrap_or(&Table::default()));
         match kind {
             Kind::SnapshotPart => {
-                apply_to(partial);
+                gather(changes);
                 Applied::Nothing
             }
             Kind::SnapshotEnd => {
-                apply_to(partial);
+                gather(changes);
                 // Bound to a name, so that the old table is freed after the lock is released.
                 let _old = self.table.write().replace(mem::take(partial));
                 Applied::Snapshot
             }
-            Kind::Changes => self.table.write().as_mut().map(apply_to).map_or(Applied::Nothing, |()| Applied::Changes),
+            Kind::Changes => self.table.write().as_mut().map_or(Applied::Nothing, |table| {
+                changes.into_iter().for_each(|change| table.apply(change));
+                Applied::Changes
+            }),
             Kind::Unspecified => Applied::Nothing,
         }
     }

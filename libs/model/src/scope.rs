@@ -10,7 +10,7 @@ use std::{
 
 use crate::mapping::Target;
 
-#[derive(Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Scope {
     names: BTreeMap<Box<str>, Arc<Target>>,
     /// How many names give each target that a container's variables must match.
@@ -96,14 +96,14 @@ impl Scope {
 /// Scopes by name. An empty one is not kept.
 #[derive(Debug, Default, PartialEq)]
 pub struct Scopes {
-    by_name: BTreeMap<Box<str>, Scope>,
+    by_name: BTreeMap<Box<str>, Arc<Scope>>,
     len: usize,
 }
 
 impl Scopes {
     /// Returns what the name stood for before.
     pub fn set(&mut self, scope: &str, name: &str, target: Option<Arc<Target>>) -> Option<Arc<Target>> {
-        let mappings = self.by_name.entry(scope.into()).or_default();
+        let mappings = Arc::make_mut(self.by_name.entry(scope.into()).or_default());
         self.len -= mappings.len();
         let old = mappings.set(name, target);
         self.len += mappings.len();
@@ -114,7 +114,16 @@ impl Scopes {
     }
 
     pub fn get(&self, scope: &str) -> Option<&Scope> {
-        self.by_name.get(scope)
+        self.by_name.get(scope).map(Arc::as_ref)
+    }
+
+    /// Gives up the own copy of a scope if `other` has an equal one. A later change to either makes a copy again.
+    pub(crate) fn share(&mut self, scope: &str, other: &Self) {
+        if let (Some(own), Some(theirs)) = (self.by_name.get_mut(scope), other.by_name.get(scope))
+            && own == theirs
+        {
+            own.clone_from(theirs);
+        }
     }
 
     pub fn target(&self, scope: &str, name: &str) -> Option<&Arc<Target>> {

@@ -47,6 +47,22 @@ impl Table {
         }
     }
 
+    /// Applies a part of a snapshot. Scopes that come out as they are in `earlier` are held once, so that a table and
+    /// its successor take little more memory than one.
+    pub fn apply_sharing(&mut self, changes: Vec<Change>, earlier: &Self) {
+        let mut touched = BTreeSet::new();
+        for change in changes {
+            if let Change::Mapping { namespace: scope, .. } | Change::Member { catalog: scope, .. } = &change {
+                touched.insert(scope.clone());
+            }
+            self.apply(change);
+        }
+        for scope in touched {
+            self.namespaces.share(&scope, &earlier.namespaces);
+            self.catalogs.share(&scope, &earlier.catalogs);
+        }
+    }
+
     /// The number of mappings, counting each once.
     pub fn len(&self) -> usize {
         self.namespaces.len()
@@ -158,6 +174,22 @@ impl<'a> Namespace<'a> {
 mod tests {
     use super::*;
     use crate::samples::*;
+
+    #[test]
+    fn a_snapshot_shares_equal_scopes_and_never_alters_the_earlier_table() {
+        let set = |namespace: &str, name: &str, afu| Change::Mapping {
+            namespace: namespace.into(),
+            name: name.into(),
+            target: Some(preprogrammed(afu).into()),
+        };
+        let before = [set("same", "a", NLB0), set("changed", "a", NLB0), set("grown", "a", NLB0)];
+        let after =
+            [set("same", "a", NLB0), set("changed", "a", NLB3), set("grown", "a", NLB0), set("grown", "b", NLB3)];
+        let (earlier, mut later) = (Table::from_iter(before.clone()), Table::default());
+        after.chunks(3).for_each(|part| later.apply_sharing(part.to_vec(), &earlier));
+        assert!(std::ptr::eq(earlier.namespaces.get("same").unwrap(), later.namespaces.get("same").unwrap()));
+        assert_eq!((earlier, later), (Table::from_iter(before), Table::from_iter(after)));
+    }
 
     #[test]
     fn an_own_mapping_wins_and_only_catalogs_that_differ_are_ambiguous() {
