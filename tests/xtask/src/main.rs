@@ -89,7 +89,7 @@ fn test(only_e2e: bool, filters: &[String]) -> Result<()> {
 
 fn bench(arguments: &[String]) -> Result<()> {
     let path = install_tools()?;
-    let packages = ["gatefold-agent", "gatefold-controller", "gatefold-webhook", "kubectl-fpga", "gatefold-bench"];
+    let packages = ["gatefold-agent", "gatefold-controller", "gatefold-webhook", "gatefold-bench"];
     run(cargo("build").args(["--locked", "--release"]).args(packages.iter().flat_map(|name| ["--package", name])))?;
     let xtask = env::current_exe().context("cannot find the target folder")?;
     let mut bench = Command::new(xtask.with_file_name("../release/gatefold-bench"));
