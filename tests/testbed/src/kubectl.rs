@@ -62,8 +62,25 @@ impl Kubectl {
 
     /// Applies one object, or a `List`, on the server side.
     pub fn apply(&self, object: &impl Serialize) -> Result<()> {
-        let args = ["apply", "--server-side", "--force-conflicts", "--validate=false", "--filename=-"];
-        self.run_with_input(&args, &serde_json::to_string(object)?).map(drop)
+        let object = serde_json::to_value(object)?;
+        if let Some(items) = object["items"].as_array() {
+            return items.iter().try_for_each(|item| self.apply(item));
+        }
+        let what = format!(
+            "{}/{}",
+            object["kind"].as_str().unwrap_or_default().to_lowercase(),
+            object["metadata"]["name"].as_str().unwrap_or_default()
+        );
+        let path = rest::path_of(&what, object["metadata"]["namespace"].as_str().unwrap_or(&self.namespace));
+        match path
+            .filter(|path| object["apiVersion"].as_str().is_some_and(|version| path.contains(&format!("/{version}/"))))
+        {
+            Some(path) => self.rest.apply(&path, &object.to_string()).map(drop),
+            None => {
+                let args = ["apply", "--server-side", "--force-conflicts", "--validate=false", "--filename=-"];
+                self.run_with_input(&args, &object.to_string()).map(drop)
+            }
+        }
     }
 
     /// Applies a file or a folder, and returns what kubectl says.

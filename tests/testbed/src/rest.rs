@@ -1,4 +1,4 @@
-//! Direct calls to the API server, for what tests poll. Starting kubectl each time would take most of their CPU.
+//! Direct calls to the API server, for what tests do most. Starting kubectl each time would take most of their CPU.
 
 use std::{fs, sync::Arc, time::Duration};
 
@@ -34,6 +34,13 @@ impl Rest {
         decode(request.call()).with_context(|| format!("GET {path}"))
     }
 
+    pub fn apply(&self, path: &str, json: &str) -> Result<Value> {
+        let url = format!("{}{path}?fieldManager=kubectl&force=true&fieldValidation=Ignore", self.server);
+        let request = self.agent.patch(url).header("authorization", &self.authorization);
+        decode(request.content_type("application/apply-patch+yaml").send(json))
+            .with_context(|| format!("applying {path}"))
+    }
+
     pub fn post(&self, path: &str, json: &str) -> Result<Value> {
         let request = self.agent.post(format!("{}{path}", self.server)).header("authorization", &self.authorization);
         decode(request.content_type("application/json").send(json)).with_context(|| format!("POST {path}"))
@@ -50,16 +57,17 @@ fn decode(response: Result<Response<Body>, ureq::Error>) -> Result<Value> {
     Ok(body)
 }
 
-/// The path of `kind/name`, for the kinds that are polled most.
+/// The path of `kind/name`, for the kinds that are used most.
 pub fn path_of(what: &str, namespace: &str) -> Option<String> {
     const OURS: &str = "apis/gatefold.dev/v1alpha1";
     let (kind, name) = what.split_once('/')?;
     let (group, kind) = match kind {
-        "node" => return Some(format!("/api/v1/nodes/{name}")),
+        "node" | "namespace" => return Some(format!("/api/v1/{kind}s/{name}")),
         "fpganode" | "fpgapool" => return Some(format!("/{OURS}/{kind}s/{name}")),
-        "pod" | "configmap" => ("api/v1", kind),
+        "pod" | "configmap" | "secret" | "serviceaccount" => ("api/v1", kind),
         "deployment" | "daemonset" => ("apis/apps/v1", kind),
         "af" | "acceleratorfunction" => ("apis/fpga.intel.com/v2", "acceleratorfunction"),
+        "fpgaregion" => ("apis/fpga.intel.com/v2", kind),
         "bitstream" | "fpgaapplication" | "fpgacatalogbinding" => (OURS, kind),
         _ => return None,
     };

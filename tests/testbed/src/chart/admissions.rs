@@ -18,7 +18,7 @@ use crate::{
     wait::{consistently, eventually},
 };
 
-const PAUSE: Duration = Duration::from_millis(50);
+const PAUSE: Duration = Duration::from_millis(150);
 
 pub struct Admissions {
     /// `kubectl proxy`, since a kubectl for each pod would be too slow to catch a short fault.
@@ -41,7 +41,7 @@ impl Admissions {
         eventually("the mapping to be stored", || bed.kube.apply(&function("nlb0", ARRIA10, NLB0, "af")))?;
         // Several in a row, to reach every replica.
         eventually("admission to work", || {
-            consistently(PAUSE * 10, "a pod is translated", || admissions.translated())
+            consistently(PAUSE * 5, "a pod is translated", || admissions.translated())
         })?;
         Ok(admissions)
     }

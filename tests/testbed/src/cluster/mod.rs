@@ -77,8 +77,8 @@ impl Cluster {
             format!("--advertise-client-urls={etcd_url}"),
             format!("--listen-peer-urls=http://{}", free_address()?),
             "--unsafe-no-fsync".into(),
-            "--heartbeat-interval=20".into(),
-            "--election-timeout=100".into(),
+            "--heartbeat-interval=100".into(),
+            "--election-timeout=500".into(),
         ];
         let etcd = sandbox.spawn("etcd", "etcd", &etcd_flags)?;
 
