@@ -12,7 +12,6 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use futures::{StreamExt, stream};
 use gatefold_proto::v1::{
     Card, Device, Health, MappingUpdate, Node, NodeReport, Port, WatchMappingsRequest, mapping_update::Kind,
     mappings_client::MappingsClient, node_update::Update, nodes_client::NodesClient,
@@ -25,7 +24,8 @@ use gatefold_testbed::{
 };
 use parking_lot::Mutex;
 use serde_json::json;
-use tokio::task::JoinSet;
+use tokio::{sync::watch, task::JoinSet};
+use tokio_stream::wrappers::WatchStream;
 
 use crate::api::Api;
 
@@ -126,8 +126,10 @@ impl Clients {
         let (flags, report) =
             (ControllerFlags { token_file: agent.token_file.clone().into(), ..self.flags.clone() }, agent.report());
         self.add(flags, move |session, tally| {
-            let reports = stream::iter([report.clone()]).chain(stream::pending());
+            // A call outlives its caller unless the requests end, as these do when the sender is dropped.
+            let sender = watch::Sender::new(report.clone());
             async move {
+                let reports = WatchStream::new(sender.subscribe());
                 let mut updates = NodesClient::new(session.channel.clone()).sync(reports).await?.into_inner();
                 session.established();
                 while let Some(message) = updates.message().await? {

@@ -20,6 +20,11 @@ pub fn megabytes(pid: u32) -> Result<f64> {
     status_field(pid, "VmRSS:")
 }
 
+/// Without those pages, which the kernel may take back at any time.
+pub fn private_megabytes(pid: u32) -> Result<f64> {
+    status_field(pid, "RssAnon:")
+}
+
 pub fn peak_megabytes(pid: u32) -> Result<f64> {
     status_field(pid, "VmHWM:")
 }

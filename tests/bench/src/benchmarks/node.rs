@@ -21,7 +21,7 @@ use gatefold_testbed::{
 use super::{control_plane, start};
 use crate::{
     api::{self, Api},
-    measure::{cpu, median, megabytes, report},
+    measure::{cpu, median, megabytes, private_megabytes, report},
     review::FUNCTION,
 };
 
@@ -38,17 +38,19 @@ pub async fn run(sandbox: &Arc<Sandbox>) -> Result<()> {
     let agent = bed.start_agent("af")?;
     bed.wait_for_offer(NLB0_RESOURCE, CARDS)?;
 
-    let before = cpu(agent.id())?;
+    let pid = agent.id();
+    let memory = || anyhow::Ok(format!("{:.1} MB, {:.1} MB of it private", megabytes(pid)?, private_megabytes(pid)?));
+    let before = cpu(pid)?;
     sleep(IDLE_PERIOD);
-    let share = (cpu(agent.id())? - before).div_duration_f64(IDLE_PERIOD) * 100.0;
-    report("idle agent", format!("{:.1} MB, {share:.2}% of a core", megabytes(agent.id())?));
+    let share = (cpu(pid)? - before).div_duration_f64(IDLE_PERIOD) * 100.0;
+    report("idle agent", format!("{share:.2}% of a core, {}", memory()?));
 
     compare_starts(&bed, "af", "nlb0").await?;
     bed.kube.run(&["delete", "pods", "--all"])?;
     bed.gatefold()?.set_mode(NODE, "region")?;
     bed.wait_for_offer(REGION_RESOURCE, CARDS)?;
     compare_starts(&bed, "region", FUNCTION).await?;
-    report("agent after the starts", format!("{:.1} MB", megabytes(agent.id())?));
+    report("agent after the starts", memory()?);
     Ok(())
 }
 
