@@ -3,6 +3,7 @@
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, Result};
+use futures::StreamExt;
 use gatefold_bitstream::{
     cache::Source,
     registry::{Access, Credential},
@@ -27,6 +28,7 @@ use tokio::{
     time::{Instant, sleep, timeout},
 };
 use tokio_stream::wrappers::WatchStream;
+use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
 use crate::node::{Inventory, Node};
@@ -122,7 +124,11 @@ async fn answer<T>(call: impl Future<Output = Result<tonic::Response<T>, tonic::
 
 async fn converse(session: Session, reports: &watch::Sender<NodeReport>, node: &Node) -> Result<()> {
     let mut client = NodesClient::new(session.channel.clone());
-    let mut updates = client.sync(WatchStream::new(reports.subscribe())).await?.into_inner();
+    // A call stays open for as long as its requests may go on, whatever has become of its replies.
+    let ended = CancellationToken::new();
+    let _end_on_return = ended.drop_guard_ref();
+    let requests = WatchStream::new(reports.subscribe()).take_until(ended.clone().cancelled_owned());
+    let mut updates = client.sync(requests).await?.into_inner();
     session.established();
     info!("connected to a controller");
     let mut partial = Table::default();

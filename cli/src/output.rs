@@ -112,7 +112,9 @@ pub fn health(health: &Health) -> String {
 
 pub fn columns(rows: impl Iterator<Item = impl AsRef<[String]>>) -> String {
     let mut table = Table::new();
-    table.load_style(presets::NOTHING).add_rows(rows.map(|row| Vec::from_iter(row.as_ref().iter().map(|cell| printable(cell)))));
+    table
+        .load_style(presets::NOTHING)
+        .add_rows(rows.map(|row| Vec::from_iter(row.as_ref().iter().map(|cell| printable(cell)))));
     table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 3)));
     table.trim_fmt()
 }

@@ -3,7 +3,7 @@
 use std::{
     collections::BTreeMap,
     env,
-    io::{self, Seek, Write},
+    io::{self, Read, Seek, Write},
     iter,
     num::NonZeroUsize,
     panic::{AssertUnwindSafe, catch_unwind, resume_unwind},
@@ -50,6 +50,9 @@ pub struct Options {
     /// How many suites run at once. They mostly wait, so this can exceed the number of cores
     #[arg(short, long, env = "TESTBED_JOBS", value_name = "N", default_value = "4")]
     jobs: NonZeroUsize,
+    /// If at most this many suites fail, run their failed tests once more, on new clusters and one suite at a time
+    #[arg(long, env = "TESTBED_RERUN", value_name = "N", default_value_t = 0)]
+    rerun: usize,
     /// Print the tests' names, and run nothing
     #[arg(long)]
     list: bool,
@@ -93,12 +96,25 @@ pub fn run(options: &Options) -> Result<bool> {
             }
         }
     }
-    let outcomes = run_together(&runnable, isolation, options)?;
-    if outcomes.iter().any(|(_, outcome)| *outcome == Outcome::Interrupted) {
+    let mut outcomes = run_together(&runnable, isolation, options)?;
+    let failures = outcomes.iter().filter(|ran| ran.outcome == Outcome::Failed).count();
+    let is_interrupted = |outcomes: &[Ran]| outcomes.iter().any(|ran| ran.outcome == Outcome::Interrupted);
+    if failures <= options.rerun && !is_interrupted(&outcomes) {
+        for ran in outcomes.iter_mut().filter(|ran| ran.outcome == Outcome::Failed) {
+            let again = if ran.failed_tests.is_empty() { &options.filters } else { &ran.failed_tests };
+            ran.outcome = launch(ran.suite, isolation, again, false)?.outcome;
+            match ran.outcome {
+                Outcome::Interrupted => break,
+                Outcome::Failed => {}
+                _ => println!("FLAKY: suite {} passed only at the second attempt: {again:?}", ran.suite.name),
+            }
+        }
+    }
+    if is_interrupted(&outcomes) {
         return Ok(false);
     }
-    let failed = outcomes.iter().filter(|(_, outcome)| *outcome == Outcome::Failed);
-    let failed: Vec<_> = failed.map(|(name, _)| *name).collect();
+    let failed = outcomes.iter().filter(|ran| ran.outcome == Outcome::Failed);
+    let failed: Vec<_> = failed.map(|ran| ran.suite.name).collect();
     let passed = outcomes.len() - failed.len();
     println!("End to end: {passed} suites passed, {} failed; {skipped} tests skipped", failed.len());
     ensure!(failed.is_empty(), "these suites failed: {}", failed.join(", "));
@@ -106,16 +122,24 @@ pub fn run(options: &Options) -> Result<bool> {
     Ok(true)
 }
 
+struct Ran {
+    suite: &'static Suite,
+    outcome: Outcome,
+    /// Empty if they are not known, as when the suite could not be set up.
+    failed_tests: Vec<String>,
+}
+
 /// Starts the suites in their order, each as soon as a worker is free.
-fn run_together(suites: &[&Suite], isolation: Isolation, options: &Options) -> Result<Vec<(&'static str, Outcome)>> {
+fn run_together(suites: &[&'static Suite], isolation: Isolation, options: &Options) -> Result<Vec<Ran>> {
     // On a shared loopback, two suites could pick the same port.
     let workers = if isolation == Isolation::Loopback { 1 } else { options.jobs.get().min(suites.len()) };
     let queue = Mutex::new(suites.iter());
     let work = || {
         let mut outcomes = Vec::new();
         for suite in iter::from_fn(|| queue.lock().next()) {
-            let outcome = launch(suite, isolation, &options.filters, workers > 1)?;
-            outcomes.push((suite.name, outcome));
+            let ran = launch(suite, isolation, &options.filters, workers > 1)?;
+            let outcome = ran.outcome;
+            outcomes.push(ran);
             if outcome == Outcome::Interrupted {
                 break;
             }
@@ -125,26 +149,32 @@ fn run_together(suites: &[&Suite], isolation: Isolation, options: &Options) -> R
     thread::scope(|scope| {
         let workers: Vec<_> = (0..workers).map(|_| scope.spawn(work)).collect();
         let outcomes = workers.into_iter().map(|worker| worker.join().unwrap_or_else(|panic| resume_unwind(panic)));
-        Ok(outcomes.collect::<Result<Vec<_>>>()?.concat())
+        Ok(outcomes.collect::<Result<Vec<_>>>()?.into_iter().flatten().collect())
     })
 }
 
 /// A suite that runs `beside_others` is printed in one piece when it ends.
-fn launch(suite: &Suite, isolation: Isolation, filters: &[String], beside_others: bool) -> Result<Outcome> {
+fn launch(suite: &'static Suite, isolation: Isolation, filters: &[String], beside_others: bool) -> Result<Ran> {
     println!("Suite {} starts", suite.name);
     let filters = filters.iter().map(String::as_str);
     let args: Vec<_> = ["test", "--suite", suite.name, "--"].into_iter().chain(filters).collect();
     let (start, mut output) = (Instant::now(), beside_others.then(tempfile::tempfile).transpose()?);
     let outcome = sandbox::execute(isolation, &args, output.as_ref())?;
 
-    let mut stdout = io::stdout().lock();
+    let (mut stdout, mut printed) = (io::stdout().lock(), Vec::new());
     if let Some(output) = &mut output {
         writeln!(stdout, "\nSuite {}", suite.name)?;
         output.rewind()?;
-        io::copy(output, &mut stdout)?;
+        output.read_to_end(&mut printed)?;
+        stdout.write_all(&printed)?;
     }
     writeln!(stdout, "Suite {}: {outcome:?} after {:.0?}\n", suite.name, start.elapsed())?;
-    Ok(outcome)
+    let (printed, names) = (String::from_utf8_lossy(&printed), suite.select(&[]).into_iter().map(|(name, _)| name));
+    Ok(Ran {
+        suite,
+        outcome,
+        failed_tests: names.filter(|name| printed.contains(&format!("---- {name} ----"))).collect(),
+    })
 }
 
 /// Nothing may be left out in CI.

@@ -40,9 +40,7 @@ impl Admissions {
         };
         eventually("the mapping to be stored", || bed.kube.apply(&function("nlb0", ARRIA10, NLB0, "af")))?;
         // Several in a row, to reach every replica.
-        eventually("admission to work", || {
-            consistently(PAUSE * 5, "a pod is translated", || admissions.translated())
-        })?;
+        eventually("admission to work", || consistently(PAUSE * 5, "a pod is translated", || admissions.translated()))?;
         Ok(admissions)
     }
 

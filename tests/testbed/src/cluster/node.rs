@@ -62,7 +62,9 @@ impl Node {
     /// Kills every container and pod sandbox, as a power cut would.
     pub fn kill_containers(&self) -> Result<()> {
         let list = ["--address", CONTAINERD_SOCKET, "--namespace=k8s.io", "tasks", "list", "--quiet"];
-        crate::wait::eventually("all containers to die", || {
+        // Or it would start some again before the last had died.
+        self.kubelet.pause()?;
+        let killed = crate::wait::eventually("all containers to die", || {
             let tasks = run("ctr", &list)?;
             for task in tasks.lines() {
                 // It may have ended by itself.
@@ -70,7 +72,8 @@ impl Node {
             }
             anyhow::ensure!(tasks.is_empty(), "these still run:\n{tasks}");
             Ok(())
-        })
+        });
+        self.kubelet.resume().and(killed)
     }
 
     pub(super) fn revive(&self) -> Result<()> {

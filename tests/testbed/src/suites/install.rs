@@ -94,7 +94,7 @@ fn values_are_checked_and_rendered_the_same_each_time(bed: &Testbed) -> Result<(
     for values in ["mode=af", cert_manager] {
         let rendered = render(values)?;
         assert!(rendered == render(values)? && !rendered.contains("caBundle:") && !rendered.contains("PRIVATE KEY"));
-        assert_eq!(rendered.contains("secrets]"), values != cert_manager);
+        assert_eq!(rendered.contains("[configmaps, secrets]"), values != cert_manager);
     }
     for (values, privileged, between_tenants) in [
         ("mode=af", false, "driver"),
@@ -227,7 +227,7 @@ fn only_the_viewer_role_gives_people_access_and_only_to_read(bed: &Testbed) -> R
 fn with_no_webhook_replica_only_fpga_pods_are_refused(bed: &Testbed) -> Result<()> {
     let values = |replicas| {
         // A Service without endpoints swallows connections here, so each refusal takes the whole timeout.
-        let webhook = json!({"replicas": replicas, "timeoutSeconds": if replicas == 0 { 1 } else { 10 }});
+        let webhook = json!({"replicas": replicas, "timeoutSeconds": if replicas == 0 { 3 } else { 10 }});
         json!({"guardedDomains": ["amd.com"], "webhook": webhook, "networkPolicy": {"enabled": true}})
     };
     let release = Release::installed(bed, &values(0))?;

@@ -153,7 +153,7 @@ fn a_bad_file_is_refused_with_its_path_and_the_card_stays_untouched(bed: &Testbe
         (&good, 0, "the file is empty".to_owned()),
         (&good, 40, "the GBS is truncated".to_owned()),
         (&good, 513 << 20, format!("the file has {} bytes, over the limit of 512 MiB", 513 << 20)),
-        (&vec![b'?'; 64], 64, "not a GBS or AOCX".to_owned()),
+        (&vec![b'?'; 64], 64, "not a GBS, AOCX or xclbin".to_owned()),
         (&other_interface, good.len(), format!("the file holds function {NLB3} for interface {ARRIA10_DCP10}")),
         (&other_function, good.len(), format!("the file holds function {NLB0}")),
     ] {
