@@ -3,6 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use anyhow::Result;
+use futures::{StreamExt, TryStreamExt, stream};
 use gatefold_testbed::{
     ids::{ARRIA10, NLB3},
     manifest::{function, list},
@@ -35,17 +36,15 @@ pub async fn run(sandbox: &Arc<Sandbox>) -> Result<()> {
     observe("alone", &good).await?;
 
     for (kind, words) in [("idle", &b""[..]), ("slow", HALF_A_REVIEW)] {
-        let arrive = async {
-            let mut crowd = Vec::new();
-            for _ in 0..CROWD {
-                let mut connection = endpoint.handshake().await?;
-                connection.write_all(words).await?;
-                crowd.push(connection);
-            }
-            anyhow::Ok(crowd)
+        let arrive = async |_| {
+            let mut connection = endpoint.handshake().await?;
+            connection.write_all(words).await?;
+            anyhow::Ok(connection)
         };
+        // Many at a time, so that the first slow ones have not timed out when the good reviews end.
+        let _crowd: Vec<_> = stream::iter(0..CROWD).map(arrive).buffer_unordered(64).try_collect().await?;
         let label = format!("{CROWD} {kind} connections");
-        let (_crowd, ()) = tokio::try_join!(arrive, observe(&label, &good))?;
+        observe(&label, &good).await?;
         report(format!("{label}: webhook"), format!("{:.0} MB, {} descriptors", megabytes(pid)?, descriptors(pid)?));
     }
 

@@ -1,6 +1,9 @@
 //! An agent with eight simulated cards, under a real kubelet and containerd.
 
 use std::{
+    fs,
+    os::unix::fs::symlink,
+    path::Path,
     sync::Arc,
     thread::sleep,
     time::{Duration, SystemTime},
@@ -35,23 +38,53 @@ pub async fn run(sandbox: &Arc<Sandbox>) -> Result<()> {
     }
     bed.map_preprogrammed("nlb0", NLB0)?;
     Gbs::new(ARRIA10, NLB3).install(&bed.gatefold()?.bitstreams)?;
-    let agent = bed.start_agent("af")?;
-    bed.wait_for_offer(NLB0_RESOURCE, CARDS)?;
 
-    let pid = agent.id();
-    let memory = || anyhow::Ok(format!("{:.1} MB, {:.1} MB of it private", megabytes(pid)?, private_megabytes(pid)?));
-    let before = cpu(pid)?;
-    sleep(IDLE_PERIOD);
-    let share = (cpu(pid)? - before).div_duration_f64(IDLE_PERIOD) * 100.0;
-    report("idle agent", format!("{share:.2}% of a core, {}", memory()?));
+    // Each read of the simulator is a round trip through FUSE, which sysfs does not need.
+    let copy = sandbox.folder.join("plain");
+    copy_tree(bed.cards()?.root(), &copy)?;
+    let agent = bed.gatefold()?.start_agent(NODE, &copy, "af", &[])?;
+    watch_idle(&bed, "plain files", agent.id())?;
+    agent.terminate()?;
+    bed.wait_for_offer(NLB0_RESOURCE, 0)?;
+    let agent = bed.start_agent("af")?;
+    watch_idle(&bed, "the simulator", agent.id())?;
 
     compare_starts(&bed, "af", "nlb0").await?;
     bed.kube.run(&["delete", "pods", "--all"])?;
     bed.gatefold()?.set_mode(NODE, "region")?;
     bed.wait_for_offer(REGION_RESOURCE, CARDS)?;
     compare_starts(&bed, "region", FUNCTION).await?;
-    report("agent after the starts", memory()?);
+    report("agent after the starts", memory(agent.id())?);
     Ok(())
+}
+
+fn copy_tree(from: &Path, to: &Path) -> Result<()> {
+    if from.is_symlink() {
+        symlink(fs::read_link(from)?, to)?;
+    } else if from.is_dir() {
+        fs::create_dir(to)?;
+        for entry in fs::read_dir(from)? {
+            let name = entry?.file_name();
+            copy_tree(&from.join(&name), &to.join(&name))?;
+        }
+    } else {
+        // Device nodes and some attributes cannot be read.
+        fs::write(to, fs::read(from).unwrap_or_default())?;
+    }
+    Ok(())
+}
+
+fn watch_idle(bed: &Testbed, source: &str, pid: u32) -> Result<()> {
+    bed.wait_for_offer(NLB0_RESOURCE, CARDS)?;
+    let before = cpu(pid)?;
+    sleep(IDLE_PERIOD);
+    let share = (cpu(pid)? - before).div_duration_f64(IDLE_PERIOD) * 100.0;
+    report(format!("idle agent, on {source}"), format!("{share:.2}% of a core, {}", memory(pid)?));
+    Ok(())
+}
+
+fn memory(pid: u32) -> Result<String> {
+    Ok(format!("{:.1} MB, {:.1} MB of it private", megabytes(pid)?, private_megabytes(pid)?))
 }
 
 async fn compare_starts(bed: &Testbed, mode: &str, function: &str) -> Result<()> {
