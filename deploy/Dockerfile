@@ -2,14 +2,18 @@
 #
 #   docker build --file deploy/Dockerfile --target agent --tag gatefold/agent:0.1.0 dist
 
-FROM scratch AS controller
+# Builders differ in the PATH that they give an image without one.
+FROM scratch AS empty
+ENV PATH=/usr/local/bin:/usr/bin:/bin
+
+FROM empty AS controller
 COPY gatefold-controller /usr/local/bin/
 ENTRYPOINT ["/usr/local/bin/gatefold-controller"]
 
-FROM scratch AS webhook
+FROM empty AS webhook
 COPY gatefold-webhook /usr/local/bin/
 ENTRYPOINT ["/usr/local/bin/gatefold-webhook"]
 
-FROM scratch AS agent
+FROM empty AS agent
 COPY gatefold-agent kubectl-fpga /usr/local/bin/
 ENTRYPOINT ["/usr/local/bin/gatefold-agent"]
