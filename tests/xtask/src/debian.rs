@@ -1,4 +1,4 @@
-//! The Debian packages that a node needs.
+//! The Debian packages that a node and its tests need.
 
 use std::{
     fs,
@@ -15,7 +15,7 @@ use crate::command::{find_on_path, run};
 pub const SYSTEM_FOLDERS: [&str; 3] = ["/usr/sbin", "/sbin", "/usr/lib/cni"];
 
 /// Each package, with a program that shows it to be there, whoever installed it.
-const PACKAGES: [(&str, &str); 9] = [
+const PACKAGES: [(&str, &str); 10] = [
     ("containerd", "containerd"),
     ("runc", "runc"),
     ("containernetworking-plugins", "host-local"),
@@ -25,6 +25,7 @@ const PACKAGES: [(&str, &str); 9] = [
     ("nftables", "nft"),
     ("docker-registry", "docker-registry"),
     ("curl", "curl"),
+    ("prometheus", "promtool"),
 ];
 
 /// Installs the missing packages if it can. Otherwise the testbed says what it has to leave out.

@@ -1,6 +1,7 @@
 //! Gatefold as users run it: installed by Helm, in pods made from its images, behind Services.
 
 mod admissions;
+mod prometheus;
 
 use std::{env, fs, net::SocketAddr, path::PathBuf, sync::Once, thread::sleep, time::Duration};
 
@@ -8,7 +9,7 @@ use anyhow::{Context, Error, Result, anyhow, ensure};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 
-pub use self::admissions::Admissions;
+pub use self::{admissions::Admissions, prometheus::Prometheus};
 use crate::{
     Testbed, checkout,
     daemons::SYSTEM_NAMESPACE,
@@ -60,7 +61,8 @@ impl<'a> Release<'a> {
         Ok(release)
     }
 
-    fn new(bed: &'a Testbed) -> Result<Self> {
+    /// Leaves whatever is installed as it is.
+    pub fn new(bed: &'a Testbed) -> Result<Self> {
         static IMPORT: Once = Once::new();
         let dist = env::var_os(DIST_VARIABLE).map(PathBuf::from);
         let mut imported = Ok(());

@@ -1,12 +1,15 @@
 //! Installing, upgrading and removing Gatefold, with its images running as pods.
 
-use std::{collections::BTreeSet, fs};
+use std::fs;
 
 use anyhow::{Context, Result, ensure};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 use serde_json::{Value, json};
 
+use super::alerts::{
+    each_alert_fires_only_once_its_fault_has_lasted, prometheus_scrapes_every_pod_and_each_fault_raises_its_alert,
+};
 use super::cli::{
     doctor_passes_a_healthy_install_and_finds_its_daemons_cut_off,
     the_commands_of_the_troubleshooting_and_grpcurl_pages_run,
@@ -24,7 +27,7 @@ use crate::{
     net,
     process::run,
     runner::Suite,
-    simulator::CardSpec,
+    simulator::{Board, CardSpec},
     testbed::Setup,
     tests,
     wait::{eventually, eventually_eq},
@@ -41,13 +44,15 @@ pub const SUITE: Suite = Suite {
         a_first_install_runs_a_preprogrammed_pod_with_no_privileged_part,
         applying_the_chart_again_leaves_the_ca_bundles_alone,
         a_sidecar_that_a_later_webhook_adds_is_translated,
-        every_metric_in_the_alert_rules_is_exported,
+        each_alert_fires_only_once_its_fault_has_lasted,
         the_commands_of_the_troubleshooting_and_grpcurl_pages_run,
         doctor_passes_a_healthy_install_and_finds_its_daemons_cut_off,
         only_the_viewer_role_gives_people_access_and_only_to_read,
         one_value_turns_the_older_api_on_and_off_again,
         with_no_webhook_replica_only_fpga_pods_are_refused,
+        an_application_gets_an_alveo_card_and_one_from_a_cards_file,
         a_privileged_agent_programs_a_card_for_a_region_pod,
+        prometheus_scrapes_every_pod_and_each_fault_raises_its_alert,
         a_secret_of_the_users_own_is_served_and_reloaded,
         objects_outlast_adoption_an_upgrade_of_the_crds_and_uninstalling,
     ],
@@ -196,22 +201,6 @@ fn a_sidecar_that_a_later_webhook_adds_is_translated(bed: &Testbed) -> Result<()
     Ok(())
 }
 
-fn every_metric_in_the_alert_rules_is_exported(bed: &Testbed) -> Result<()> {
-    let release = Release::installed(bed, &json!({}))?;
-    bed.cards()?.plug(CardSpec::dfl("0000:5e:00.0"))?;
-    Admissions::prepare(bed)?;
-    let values = "--set=podMonitor.enabled=true,prometheusRule.enabled=true";
-    let rules = bed.kube.helm(&["template", &release.chart, values, "--show-only=templates/monitoring.yaml"])?;
-    let words = rules.split(|letter: char| !letter.is_ascii_alphanumeric() && letter != '_');
-    let metrics: BTreeSet<_> = words.filter(|word| word.starts_with("gatefold_")).collect();
-    assert!(metrics.len() >= 5, "{rules}");
-    let replicas = release.all_replicas()?;
-    metrics.into_iter().try_for_each(|name| {
-        eventually(name, || replicas.iter().find_map(|replica| replica.metric(name).ok()).context("no part has it"))
-            .map(drop)
-    })
-}
-
 fn only_the_viewer_role_gives_people_access_and_only_to_read(bed: &Testbed) -> Result<()> {
     Release::installed(bed, &json!({}))?;
     let kinds = bed.kube.run(&["get", "crds", "--output=jsonpath={.items[*].spec.names.plural}"])?;
@@ -267,6 +256,43 @@ fn one_value_turns_the_older_api_on_and_off_again(bed: &Testbed) -> Result<()> {
     assert_eq!(versions, "v2");
     assert!(!translates("intel.com/fpga-arria10-nlb0")? && translates("arria10-nlb0")?);
     bed.kube.run(&["label", "af/arria10-nlb0", "still=editable"]).map(drop)
+}
+
+fn an_application_gets_an_alveo_card_and_one_from_a_cards_file(bed: &Testbed) -> Result<()> {
+    let cards = fs::read_to_string(checkout("deploy/examples/cards.yaml"))?;
+    let values = json!({"applications": {"enabled": true}, "agent": {"alveo": {"enabled": true}, "cards": cards}});
+    let (release, kube) = (Release::installed(bed, &values)?, &bed.kube);
+    bed.cards()?.plug_board(Board::alveo("0000:81:00.1", "u55c"))?;
+    bed.cards()?.plug_board(Board::v80("0000:82:00.0"))?;
+
+    let object = |version: &str, kind: &str, name: &str, spec: Value| json!({"apiVersion": version, "kind": kind, "metadata": {"name": name}, "spec": spec});
+    let ours = |kind, name, spec| object("gatefold.dev/v1alpha1", kind, name, spec);
+    let pod = Pod::new("web").container(Container::new(MAIN).limit("amd.com/u55c-0", 1).limit("gatefold.dev/v80", 1));
+    let labels = json!({"app": "web"});
+    let template = json!({"metadata": {"labels": labels}, "spec": pod.0["spec"]});
+    let manifests = [
+        object("apps/v1", "Deployment", "web", json!({"selector": {"matchLabels": labels}, "template": template})),
+        object("v1", "Service", "web", json!({"selector": labels, "ports": [{"port": 80}]})),
+        json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "web"}}),
+    ];
+    kube.apply(&ours("FpgaAlias", "v80", json!({"resource": "cards.gatefold.dev/v80"})))?;
+    kube.apply(&ours("FpgaPool", "lab", json!({"nodes": [NODE]})))?;
+    eventually("the pod to be admitted", || kube.admit(&pod))?;
+    kube.apply(&ours("FpgaApplication", "shop", json!({"manifests": manifests, "pools": [{"name": "lab"}]})))?;
+    kube.wait_for_condition("fpgaapplication/shop", "Ready").map_err(|error| release.explain(error))?;
+
+    let made =
+        kube.run(&["get", "configmaps,services,deployments", "--selector=gatefold.dev/application", "-o=name"])?;
+    assert_eq!(Vec::from_iter(made.lines()), ["configmap/web", "service/web", "deployment.apps/web-lab"]);
+    let nodes = kube.exec("deployment/web-lab", MAIN, "stat -c %F /dev/ami* /dev/dri/renderD*")?;
+    assert_eq!(Vec::from_iter(nodes.lines()), ["character special file"; 2]);
+    kube.delete("fpgaapplication/shop")?;
+    kube.delete("fpgapool/lab")?;
+    for replica in release.all_replicas()? {
+        let log = release.log(&replica)?;
+        assert!(replica.restarts() == 0 && !log.contains("forbidden"), "{}: {log}", replica.name);
+    }
+    Ok(())
 }
 
 fn a_privileged_agent_programs_a_card_for_a_region_pod(bed: &Testbed) -> Result<()> {

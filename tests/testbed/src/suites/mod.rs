@@ -5,6 +5,7 @@
 //! running again for the next, and its pods, mappings, agents and bitstreams are gone.
 
 mod admission;
+mod alerts;
 mod applications;
 mod availability;
 mod card_commands;
