@@ -42,7 +42,7 @@ certificates:
     # How long a new CA is trusted before it signs, and an old one after.
     caOverlap: 1h
   certManager:
-    # name, kind and group of an issuer that fills in ca.crt.
+    # name, kind and group of an issuer that signs with one CA and fills in ca.crt, so not a selfSigned one.
     issuerRef: {}
   user:
     # Secrets with tls.crt and tls.key. Both may name the same one.
