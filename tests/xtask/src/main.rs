@@ -6,6 +6,7 @@ mod debian;
 mod dist;
 mod lint;
 mod manifests;
+mod release;
 
 use std::{
     env,
@@ -89,10 +90,8 @@ fn test(only_e2e: bool, filters: &[String]) -> Result<()> {
 
 fn bench(arguments: &[String]) -> Result<()> {
     let path = install_tools()?;
-    let packages = ["gatefold-agent", "gatefold-controller", "gatefold-webhook", "gatefold-bench"];
-    run(cargo("build").args(["--locked", "--release"]).args(packages.iter().flat_map(|name| ["--package", name])))?;
-    let xtask = env::current_exe().context("cannot find the target folder")?;
-    let mut bench = Command::new(xtask.with_file_name("../release/gatefold-bench"));
+    let binaries = ["gatefold-agent", "gatefold-bench", "gatefold-controller", "gatefold-floor", "gatefold-webhook"];
+    let mut bench = Command::new(release::build(&binaries)?.join("gatefold-bench"));
     hand_over(bench.current_dir(command::WORKSPACE).env("PATH", path).args(arguments))
 }
 
