@@ -10,8 +10,11 @@ fn main() -> Result<(), Box<dyn Error>> {
 
     let ours = protox::compile(["gatefold/v1/mappings.proto", "gatefold/v1/nodes.proto"], ["."])?;
     fs::write(PathBuf::from(env::var("OUT_DIR")?).join("descriptors.bin"), ours.encode_to_vec())?;
-    // A credential must not be printable by accident.
-    tonic_prost_build::configure().skip_debug([".gatefold.v1.GetSourceResponse"]).compile_fds(ours)?;
+    tonic_prost_build::configure()
+        .codec_path("crate::codec::Codec")
+        // A credential must not be printable by accident.
+        .skip_debug([".gatefold.v1.GetSourceResponse"])
+        .compile_fds(ours)?;
 
     let kubelets = protox::compile(["kubelet/device_plugin.proto", "kubelet/pod_resources.proto"], ["."])?;
     tonic_prost_build::configure().compile_fds(kubelets)?;

@@ -57,7 +57,8 @@ impl Writer {
             let view = views.borrow_and_update().clone();
             let status = next_status(&reports.borrow_and_update(), &view, Timestamp::now());
             if let (Some(node), Some(status)) = (&view.node, status) {
-                match self.write(name, node, &view, status).await {
+                // Boxed, so that an idle stream does not carry the state of a write.
+                match Box::pin(self.write(name, node, &view, status)).await {
                     Ok(()) => backoff.reset(),
                     Err(error) if matches!(error.downcast_ref(), Some(kube::Error::Api(status)) if status.code == 409) =>
                         {}

@@ -1,5 +1,6 @@
 //! Gatefold's and kubelet's gRPC APIs, and the conversions between Gatefold's messages and the model.
 
+mod codec;
 mod mappings;
 mod nodes;
 

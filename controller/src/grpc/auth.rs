@@ -109,7 +109,8 @@ impl Authoriser {
     pub async fn lapse(&self, caller: &Caller) -> Status {
         loop {
             sleep(RECHECK_INTERVAL.mul_f64(0.5 + fastrand::f64() / 2.0)).await;
-            match self.verdict(&caller.token, &caller.access).await {
+            // Boxed, so that a stream does not carry the state of two API calls between them.
+            match Box::pin(self.verdict(&caller.token, &caller.access)).await {
                 Err(status) if status.code() != Code::Unavailable => return status,
                 _ => {}
             }

@@ -48,7 +48,7 @@ impl mappings_server::Mappings for Services {
             let mut updates = Updates::new(&state.mappings, Interest::Everything);
             // Room first, so that what is sent is as fresh as can be.
             while let Ok(room) = outbox.reserve().await {
-                room.send(Ok(updates.next().await));
+                room.send(Box::new(Ok(updates.next().await)));
             }
             Ok(())
         })))

@@ -10,6 +10,7 @@ mod stream;
 use std::{sync::Arc, time::Duration};
 
 use anyhow::Result;
+use futures::{StreamExt, stream::BoxStream};
 use gatefold_proto::v1::{self, mappings_server::MappingsServer, nodes_server::NodesServer};
 use gatefold_service::daemon::Daemon;
 use kube::Client;
@@ -39,8 +40,9 @@ struct Backend {
 #[derive(Clone)]
 struct Services(Arc<Backend>);
 
-type Outbox<T> = mpsc::Sender<Result<T, Status>>;
-type Stream<T> = ReceiverStream<Result<T, Status>>;
+/// Messages are boxed, since a channel of any size sets aside room for 64.
+type Outbox<T> = mpsc::Sender<Box<Result<T, Status>>>;
+type Stream<T> = BoxStream<'static, Result<T, Status>>;
 
 /// The future keeps the gRPC health service in step with `/readyz`.
 pub fn routes(
@@ -106,7 +108,8 @@ impl Services {
     ) -> Stream<T> {
         // Room for one message, so a client that stops reading costs little.
         let (outbox, stream) = mpsc::channel(1);
-        let (backend, production) = (self.0.clone(), produce(outbox.clone()));
+        // Boxed, or the task would have room for it twice: as it was captured, and as it is awaited.
+        let (backend, production) = (self.0.clone(), Box::pin(produce(outbox.clone())));
         tokio::spawn(async move {
             let open = backend.streams.get_or_create_owned(&[("client", client_kind)]);
             open.inc();
@@ -120,10 +123,10 @@ impl Services {
             };
             open.dec();
             if let Err(status) = ending {
-                let _ = outbox.send_timeout(Err(status), Duration::from_secs(1)).await;
+                let _ = outbox.send_timeout(Box::new(Err(status)), Duration::from_secs(1)).await;
             }
         });
-        stream.into()
+        ReceiverStream::new(stream).map(|message| *message).boxed()
     }
 }
 

@@ -170,7 +170,7 @@ async fn inform(
             }
             mappings = updates.next() => Update::Mappings(mappings),
         };
-        room.send(Ok(NodeUpdate { update: Some(update) }));
+        room.send(Box::new(Ok(NodeUpdate { update: Some(update) })));
     }
 }
 

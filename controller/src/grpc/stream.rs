@@ -19,9 +19,6 @@ use crate::state::{
     tables::{Key, News, Tables},
 };
 
-/// About 100 KB, and at most 400 KB.
-const MAX_PER_MESSAGE: usize = 500;
-
 #[derive(Clone, PartialEq)]
 pub enum Interest {
     Everything,
@@ -30,6 +27,15 @@ pub enum Interest {
 }
 
 impl Interest {
+    /// A stream keeps a buffer as large as its largest message, and agents' streams come in thousands.
+    fn max_per_message(&self) -> usize {
+        match self {
+            // About 100 KB, and at most 400 KB.
+            Self::Everything => 500,
+            Self::Only(_) => 20,
+        }
+    }
+
     fn covers(&self, concern: &Concern) -> bool {
         match self {
             Self::Everything => true,
@@ -53,10 +59,10 @@ enum Section {
 }
 
 impl Section {
-    /// The entries after `(first, second)`.
-    fn page(&self, tables: &Tables, (first, second): (&str, &str)) -> Vec<Change> {
+    /// Up to `size` entries after `(first, second)`.
+    fn page(&self, tables: &Tables, (first, second): (&str, &str), size: usize) -> Vec<Change> {
         let mappings = |scopes: &Scopes| {
-            let page = scopes.after(first, second).take(MAX_PER_MESSAGE);
+            let page = scopes.after(first, second).take(size);
             page.map(|(scope, name, target)| match (self, scope.to_owned(), name.to_owned(), Some(target.clone())) {
                 (Self::Catalogs, catalog, name, target) => Change::Member { catalog, name, target },
                 (_, namespace, name, target) => Change::Mapping { namespace, name, target },
@@ -67,7 +73,7 @@ impl Section {
             Self::Namespaces => mappings(&tables.all.namespaces),
             Self::Catalogs => mappings(&tables.all.catalogs),
             Self::Concerning(concern) => tables.by_concern.get(concern).map(mappings).unwrap_or_default(),
-            Self::Bindings => (tables.all.bindings_after(first, second).take(MAX_PER_MESSAGE))
+            Self::Bindings => (tables.all.bindings_after(first, second).take(size))
                 .map(|(namespace, catalog)| Change::Binding {
                     namespace: namespace.to_owned(),
                     catalog: catalog.to_owned(),
@@ -123,13 +129,13 @@ impl<'a> Updates<'a> {
     }
 
     fn snapshot_part(&mut self, mut cursor: Cursor) -> MappingUpdate {
-        let after = std::mem::take(&mut cursor.after);
+        let (after, size) = (std::mem::take(&mut cursor.after), self.interest.max_per_message());
         let page = cursor
             .sections
             .last()
-            .map(|section| section.page(&self.mappings.read(), (&after.0, &after.1)))
+            .map(|section| section.page(&self.mappings.read(), (&after.0, &after.1), size))
             .unwrap_or_default();
-        match page.get(MAX_PER_MESSAGE - 1).cloned() {
+        match page.get(size - 1).cloned() {
             Some(
                 Change::Mapping { namespace: first, name: second, .. }
                 | Change::Member { catalog: first, name: second, .. }
@@ -150,7 +156,7 @@ impl<'a> Updates<'a> {
             if self.interest.cares_for(&news) {
                 batch.push(news);
             }
-            if batch.len() == MAX_PER_MESSAGE {
+            if batch.len() == self.interest.max_per_message() {
                 return Some(batch);
             }
             news = match self.news.try_recv() {
@@ -236,6 +242,18 @@ mod tests {
         assert_eq!(messages_and_size().1, 20_000);
         fill(&mappings, 10, B);
         assert_eq!(messages_and_size(), (1, 19_990));
+    }
+
+    #[test]
+    fn an_agent_is_sent_only_small_messages_in_a_snapshot_and_in_a_burst() {
+        let (mappings, mirror, mut partial) = (Mappings::new(Arc::default()), Mirror::default(), Table::default());
+        fill(&mappings, 1000, A);
+        let mut updates = Updates::new(&mappings, Interest::Only([Concern::Interface(A.parse().unwrap())].into()));
+        for size in [1000, 2000] {
+            fill(&mappings, size, A);
+            assert!(drain(&mut updates, &mirror, &mut partial).iter().all(|update| update.encoded_len() < 5000));
+            assert_eq!(mirror.read().as_ref().unwrap().len(), size);
+        }
     }
 
     #[test]

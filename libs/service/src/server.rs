@@ -23,12 +23,11 @@ use hyper_util::{
 };
 use parking_lot::Mutex;
 use tokio::{
-    io::{AsyncRead, AsyncWrite},
-    net::{TcpListener, TcpSocket},
+    net::{TcpListener, TcpSocket, TcpStream},
     time::{sleep, timeout},
 };
-use tokio_rustls::TlsAcceptor;
-use tokio_util::{sync::CancellationToken, task::TaskTracker};
+use tokio_rustls::{TlsAcceptor, server::TlsStream};
+use tokio_util::{either::Either, sync::CancellationToken, task::TaskTracker};
 use tower::{Service, ServiceExt};
 use tracing::{debug, warn};
 
@@ -43,6 +42,8 @@ const DRAIN_TIMEOUT: Duration = Duration::from_secs(4);
 const BACKLOG: u32 = 4096;
 
 type BoxError = Box<dyn Error + Send + Sync>;
+/// Boxed, since a TLS session is over a kilobyte, and every future that it passes through would have room for it.
+type Transport = Either<Box<TlsStream<TcpStream>>, TcpStream>;
 
 pub struct Server {
     listener: TcpListener,
@@ -93,16 +94,8 @@ impl Server {
             let seat = census.admit(self.max_connections);
             let (tls, service, stop) = (self.tls.clone(), service.clone(), stop.clone());
             tasks.spawn(async move {
-                let session = async {
-                    socket.set_nodelay(true)?;
-                    match tls {
-                        Some(tls) => {
-                            converse(timeout(HANDSHAKE_TIMEOUT, tls.accept(socket)).await??, service, &seat, stop).await
-                        }
-                        None => converse(socket, service, &seat, stop).await,
-                    }
-                };
-                if let Some(Err(error)) = seat.usage.evicted.run_until_cancelled(session).await {
+                let session = async { converse(open(socket, tls).await?, service, &seat, stop).await };
+                if let Some(Err(error)) = seat.usage.evicted.run_until_cancelled(Box::pin(session)).await {
                     debug!(%peer, %error, "a connection failed");
                 }
             });
@@ -122,12 +115,15 @@ fn listen(address: SocketAddr) -> io::Result<TcpListener> {
     socket.listen(BACKLOG)
 }
 
-async fn converse<S, B>(
-    io: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
-    service: S,
-    seat: &Seat,
-    stop: CancellationToken,
-) -> Result<(), BoxError>
+async fn open(socket: TcpStream, tls: Option<TlsAcceptor>) -> io::Result<Transport> {
+    socket.set_nodelay(true)?;
+    Ok(match tls {
+        Some(tls) => Either::Left(Box::new(timeout(HANDSHAKE_TIMEOUT, Box::pin(tls.accept(socket))).await??)),
+        None => Either::Right(socket),
+    })
+}
+
+async fn converse<S, B>(io: Transport, service: S, seat: &Seat, stop: CancellationToken) -> Result<(), BoxError>
 where
     S: Service<Request<Incoming>, Response = Response<B>, Error = Infallible, Future: Send> + Clone + Send + 'static,
     B: Body<Data: Send, Error: Into<BoxError>> + Send + 'static,
@@ -215,7 +211,6 @@ mod tests {
     use http_body_util::Full;
     use tokio::{
         io::{AsyncReadExt, AsyncWriteExt},
-        net::TcpStream,
         task::JoinHandle,
     };
 
