@@ -107,8 +107,6 @@ struct Response<'a> {
     status: Option<Status<'a>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     patch_type: Option<&'static str>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    patch: Option<String>,
     #[serde(skip_serializing_if = "<[_]>::is_empty")]
     warnings: &'a [String],
 }
@@ -126,14 +124,24 @@ pub fn reply(uid: &str, verdict: &Result<Translation, String>) -> serde_json::Re
     match verdict {
         Ok(Translation { patch, warning }) => {
             response.warnings = warning.as_slice();
-            if !patch.is_empty() {
-                response.patch_type = Some("JSONPatch");
-                response.patch = Some(STANDARD.encode(to_json(patch)?));
-            }
+            response.patch_type = (!patch.is_empty()).then_some("JSONPatch");
         }
         Err(message) => response.status = Some(Status { code: 403, reason: "Forbidden", message }),
     }
-    to_json(&Reply { api_version: API_VERSION, kind: KIND, response })
+    let json = to_json(&Reply { api_version: API_VERSION, kind: KIND, response })?;
+    match verdict {
+        Ok(Translation { patch, .. }) if !patch.is_empty() => Ok(with_patch(json, &to_json(patch)?)),
+        _ => Ok(json),
+    }
+}
+
+/// Adds a last field to a reply's response. Base64 needs no escapes, and serde would search all of it for them.
+fn with_patch(mut reply: Vec<u8>, patch: &[u8]) -> Vec<u8> {
+    reply.truncate(reply.len().saturating_sub("}}".len()));
+    reply.extend(br#","patch":""#);
+    reply.extend(STANDARD.encode(patch).as_bytes());
+    reply.extend(br#""}}"#);
+    reply
 }
 
 /// Starts with room for a usual patch, which `serde_json::to_vec` would move four times as it grows.
@@ -161,6 +169,17 @@ mod tests {
         assert!(!is_judged(review("UPDATE", "Pod", json!({"spec": {}}))));
         assert!(!is_judged(review("DELETE", "Pod", Value::Null)));
         assert!(!is_judged(review("CREATE", "Binding", json!({"target": {}}))));
+    }
+
+    #[test]
+    fn a_patch_is_a_field_of_the_response_beside_any_warning() {
+        let patch = vec![gatefold_model::admission::Operation::Remove { path: "/a\"b".into() }];
+        let reply = reply("u\"", &Ok(Translation { patch, warning: Some("careful".into()) })).unwrap();
+        let patch = STANDARD.encode(r#"[{"op":"remove","path":"/a\"b"}]"#);
+        let response =
+            json!({"uid": "u\"", "allowed": true, "patchType": "JSONPatch", "patch": patch, "warnings": ["careful"]});
+        let expected = json!({"apiVersion": API_VERSION, "kind": KIND, "response": response});
+        assert_eq!(serde_json::from_slice::<Value>(&reply).unwrap(), expected);
     }
 
     #[test]

@@ -10,6 +10,7 @@ pub mod ledger;
 pub mod legacy;
 pub mod mapping;
 pub mod mode;
+mod names;
 pub mod offer;
 pub mod pod;
 pub mod quantity;

@@ -2,17 +2,17 @@
 
 use std::{
     borrow::Borrow,
-    collections::{BTreeMap, HashMap},
+    collections::HashMap,
     hash::Hash,
     ops::Bound::{Excluded, Included, Unbounded},
     sync::Arc,
 };
 
-use crate::mapping::Target;
+use crate::{mapping::Target, names::Names};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Scope {
-    names: BTreeMap<Box<str>, Arc<Target>>,
+    names: Names<Arc<Target>>,
     /// How many names give each target that a container's variables must match.
     grants: HashMap<Arc<Target>, u32>,
     /// How many names give each resource that is not a region.
@@ -40,17 +40,17 @@ impl Scope {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.names.is_empty()
+        self.len() == 0
     }
 
     /// The mappings that sort after `name`, in order. An empty name gives them all.
     pub fn after<'a>(&'a self, name: &str) -> impl Iterator<Item = (&'a str, &'a Arc<Target>)> + use<'a> {
-        self.names.range::<str, _>((Excluded(name), Unbounded)).map(|(name, target)| (&**name, target))
+        self.names.range((Excluded(name), Unbounded))
     }
 
     /// The mappings that sort before `name`, backwards.
     pub(crate) fn before<'a>(&'a self, name: &str) -> impl Iterator<Item = (&'a str, &'a Arc<Target>)> + use<'a> {
-        self.names.range::<str, _>((Unbounded, Excluded(name))).rev().map(|(name, target)| (&**name, target))
+        self.names.range((Unbounded, Excluded(name))).rev()
     }
 
     pub(crate) fn grants(&self, target: &Target) -> bool {
@@ -65,7 +65,7 @@ impl Scope {
         let old = match target {
             Some(target) => {
                 let shared = self.index(target);
-                self.names.insert(name.into(), shared)
+                self.names.insert(name, shared)
             }
             None => self.names.remove(name),
         }?;
@@ -96,14 +96,17 @@ impl Scope {
 /// Scopes by name. An empty one is not kept.
 #[derive(Debug, Default, PartialEq)]
 pub struct Scopes {
-    by_name: BTreeMap<Box<str>, Arc<Scope>>,
+    by_name: Names<Arc<Scope>>,
     len: usize,
 }
 
 impl Scopes {
     /// Returns what the name stood for before.
     pub fn set(&mut self, scope: &str, name: &str, target: Option<Arc<Target>>) -> Option<Arc<Target>> {
-        let mappings = Arc::make_mut(self.by_name.entry(scope.into()).or_default());
+        if self.by_name.get(scope).is_none() {
+            self.by_name.insert(scope, Arc::default());
+        }
+        let mappings = Arc::make_mut(self.by_name.get_mut(scope)?);
         self.len -= mappings.len();
         let old = mappings.set(name, target);
         self.len += mappings.len();
@@ -150,8 +153,8 @@ impl Scopes {
         scope: &'a str,
         name: &'a str,
     ) -> impl Iterator<Item = (&'a str, &'a str, &'a Arc<Target>)> {
-        self.by_name.range::<str, _>((Included(scope), Unbounded)).flat_map(move |(key, mappings)| {
-            mappings.after(if **key == *scope { name } else { "" }).map(move |(name, target)| (&**key, name, target))
+        self.by_name.range((Included(scope), Unbounded)).flat_map(move |(key, mappings)| {
+            mappings.after(if key == scope { name } else { "" }).map(move |(name, target)| (key, name, target))
         })
     }
 }
