@@ -4,6 +4,7 @@
 use std::{
     path::Path,
     sync::Arc,
+    thread,
     time::{Duration, Instant},
 };
 
@@ -31,9 +32,12 @@ use gatefold_testbed::{
     wait::eventually_eq,
 };
 use parking_lot::Mutex;
-use tokio::sync::mpsc;
+use tokio::{
+    runtime::{self, Handle},
+    sync::mpsc,
+};
 use tokio_stream::wrappers::ReceiverStream;
-use tokio_util::sync::CancellationToken;
+use tokio_util::sync::{CancellationToken, DropGuard};
 use tonic::{Request, Response, Status};
 
 use crate::{
@@ -44,20 +48,39 @@ use crate::{
 
 const PER_NAMESPACE: usize = 100;
 const PER_MESSAGE: usize = 500;
+const REVIEWS: usize = 1000;
 
 pub struct FedWebhook {
     pub process: Process,
     pub endpoint: Endpoint,
+    apart: Apart,
     updates: mpsc::Sender<MappingUpdate>,
     mappings: usize,
     snapshots: Mutex<usize>,
+}
+
+/// A thread for the stand-in, so that its work is not added to the times that the client takes.
+struct Apart {
+    handle: Handle,
+    _stop: DropGuard,
+}
+
+impl Apart {
+    fn new() -> Result<Self> {
+        let (runtime, stop) = (runtime::Builder::new_current_thread().enable_all().build()?, CancellationToken::new());
+        let this = Self { handle: runtime.handle().clone(), _stop: stop.clone().drop_guard() };
+        thread::spawn(move || runtime.block_on(stop.cancelled()));
+        Ok(this)
+    }
 }
 
 impl FedWebhook {
     pub async fn start(sandbox: &Sandbox, pki: &Pki, mappings: usize) -> Result<Self> {
         let identity = Arc::new(Identity::default());
         CertDir::open(Path::new(&pki.folder), identity.clone())?;
-        let server = Server::bind(free_address()?, Some(identity.acceptor(MinVersion::Tls13)?), 16).await?;
+        let bound = Server::bind(free_address()?, Some(identity.acceptor(MinVersion::Tls13)?), 16);
+        let apart = Apart::new()?;
+        let server = apart.handle.spawn(bound).await??;
         let (address, health) = (free_address()?, free_address()?);
         let flags = [
             format!("--controller=https://{}", server.address()?),
@@ -69,10 +92,11 @@ impl FedWebhook {
             format!("--health-listen={health}"),
         ];
         let (updates, stream) = mpsc::channel(1);
-        tokio::spawn(server.serve(MappingsServer::new(Feeder(Some(stream).into())), CancellationToken::new()));
+        apart.handle.spawn(server.serve(MappingsServer::new(Feeder(Some(stream).into())), CancellationToken::new()));
 
         let process = sandbox.spawn(&format!("gatefold-webhook-{mappings}"), "gatefold-webhook", &flags)?;
-        let this = Self { process, endpoint: Endpoint::new(address, &pki.ca)?, updates, mappings, snapshots: 0.into() };
+        let endpoint = Endpoint::new(address, &pki.ca)?;
+        let this = Self { process, endpoint, apart, updates, mappings, snapshots: 0.into() };
         this.send_snapshot().await?;
         eventually_eq("the table", mappings as f64, || net::metric(health, "gatefold_webhook_mappings", &[]))?;
         Ok(this)
@@ -102,13 +126,13 @@ impl FedWebhook {
             }
             Ok(())
         };
-        tokio::spawn(churn).await?
+        self.apart.handle.spawn(churn).await?
     }
 
-    /// Reviews from all the table's namespaces.
+    /// Reviews from all the table's namespaces. There are as many for any table, so that the client's work is the same.
     pub fn load(&self, workers: usize) -> Load {
-        let reviews =
-            (0..self.mappings).step_by(PER_NAMESPACE).map(|index| review(&namespace(index), FUNCTION, workers));
+        let namespaces = (0..self.mappings).step_by(PER_NAMESPACE).map(namespace).cycle().take(REVIEWS);
+        let reviews = namespaces.map(|namespace| review(&namespace, FUNCTION, workers));
         Load { endpoint: self.endpoint.clone(), reviews: reviews.collect(), allowed: true }
     }
 }

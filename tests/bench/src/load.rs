@@ -32,8 +32,11 @@ pub struct Load {
 impl Load {
     /// Returns the number of reviews that were answered.
     pub async fn flat_out(&self, period: Duration) -> Result<u32> {
-        let (connections, mut senders) = (self.connections().await?, JoinSet::new());
-        let end = Instant::now() + period;
+        self.flat_out_on(self.connections().await?, period).await
+    }
+
+    pub async fn flat_out_on(&self, connections: Vec<Connection>, period: Duration) -> Result<u32> {
+        let (end, mut senders) = (Instant::now() + period, JoinSet::new());
         for mut connection in connections {
             let this = self.clone();
             senders.spawn(async move {
@@ -81,7 +84,7 @@ impl Load {
         Ok(())
     }
 
-    async fn connections(&self) -> Result<Vec<Connection>> {
+    pub async fn connections(&self) -> Result<Vec<Connection>> {
         let mut connections = Vec::new();
         for _ in 0..CONNECTIONS {
             let mut connection = self.endpoint.connect().await?;

@@ -1,6 +1,7 @@
 //! One controller with the whole fleet on it, and a second that takes over. The API server is real throughout.
 
 use std::{
+    array, process,
     sync::{Arc, atomic::Ordering::Relaxed},
     thread::sleep,
     time::{Duration, Instant},
@@ -66,7 +67,7 @@ pub async fn run(sandbox: &Arc<Sandbox>) -> Result<()> {
         }
         restart(spare)?;
         settle(&bed)?;
-        fail_over(&bed, &clients, serving).await?;
+        fail_over(&bed, &clients, serving, spare).await?;
         report_memory("controller that took over", spare)?;
     }
     Ok(())
@@ -175,18 +176,18 @@ async fn stall(bed: &Testbed, clients: &Clients, controller: &Daemon) -> Result<
     Ok(())
 }
 
-async fn fail_over(bed: &Testbed, clients: &Clients, serving: &Daemon) -> Result<()> {
+async fn fail_over(bed: &Testbed, clients: &Clients, serving: &Daemon, spare: &Daemon) -> Result<()> {
     let (mut api, api_server) = (Api::connect(&bed.cluster).await?, bed.cluster.api_server.id());
     let mut counts = async || anyhow::Ok((api.requests_served("").await?, api.requests_served("reviews\"").await?));
-    let (before, cpu_before, begun) = (counts().await?, cpu(api_server)?, Instant::now());
+    let cpus = || anyhow::Ok([cpu(api_server)?, cpu(spare.id())?, cpu(process::id())?]);
+    let (before, cpus_before, begun) = (counts().await?, cpus()?, Instant::now());
     serving.kill()?;
     let mappings = wait_for_snapshots(clients)?;
-    let (took, used, after) = (begun.elapsed(), cpu(api_server)? - cpu_before, counts().await?);
+    let (took, cpus_after, after) = (begun.elapsed(), cpus()?, counts().await?);
     report("all in step after a kill", format!("{took:.1?}, {mappings} mappings sent"));
     let (requests, reviews) = (after.0 - before.0, after.1 - before.1);
-    report(
-        "API server meanwhile",
-        format!("{requests} requests ({reviews} token and access reviews), {used:.1?} of CPU"),
-    );
+    report("API requests meanwhile", format!("{requests}, of which {reviews} token and access reviews"));
+    let [api_server, controller, own] = array::from_fn(|index| cpus_after[index] - cpus_before[index]);
+    report("CPU meanwhile", format!("API server {api_server:.1?}, controller {controller:.1?}, clients {own:.1?}"));
     spread_change(&mut api, clients).await.map(drop)
 }

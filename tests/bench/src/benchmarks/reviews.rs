@@ -14,7 +14,7 @@ use crate::{
     review::{FUNCTION, check_translation, review},
 };
 
-const ROUNDS: usize = 7;
+const ROUNDS: usize = 15;
 const CPU_ROUND: Duration = Duration::from_secs(1);
 const LATENCY_ROUND: Duration = Duration::from_millis(1500);
 /// Reviews a second, if there is no peer to set the pace.
@@ -34,8 +34,9 @@ impl Subject {
     }
 
     async fn run_round(&mut self) -> Result<()> {
-        let before = measure::cpu(self.pid)?;
-        let count = f64::from(self.load.flat_out(CPU_ROUND).await?);
+        // Handshakes are no part of a review.
+        let (connections, before) = (self.load.connections().await?, measure::cpu(self.pid)?);
+        let count = f64::from(self.load.flat_out_on(connections, CPU_ROUND).await?);
         self.microseconds.push((measure::cpu(self.pid)? - before).as_secs_f64() * 1e6 / count);
         self.rates.push(count / CPU_ROUND.as_secs_f64());
         Ok(())

@@ -23,7 +23,7 @@ use crate::{
     api::{self, Api},
     clients::{Agent, Clients},
     load::Load,
-    measure::{descriptors, megabytes, report},
+    measure::{descriptors, megabytes, private_megabytes, report},
     review::{FUNCTION, review},
 };
 
@@ -60,7 +60,8 @@ pub async fn run(sandbox: &Arc<Sandbox>) -> Result<()> {
         let mut usage = Vec::new();
         for (name, daemon) in watched {
             ensure!(daemon.is_running(), "the {name} has exited");
-            usage.push(format!("{name} {:.1} MB {} fds", megabytes(daemon.id())?, descriptors(daemon.id())?));
+            let (all, private) = (megabytes(daemon.id())?, private_megabytes(daemon.id())?);
+            usage.push(format!("{name} {all:.1} MB ({private:.2} private) {} fds", descriptors(daemon.id())?));
         }
         println!("  minute {minute:>2}: {}", usage.join(", "));
         card.unplug()?;
