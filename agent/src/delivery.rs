@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use futures::{StreamExt, stream};
 use gatefold_bitstream::cache::{Cache, Cached};
 use gatefold_model::{id::Digest, ledger::Holder};
-use gatefold_service::{backoff::Backoff, client::describe, metrics::Metrics};
+use gatefold_service::{backoff::Backoff, client::describe, metrics::Metrics, watch::send_if_different};
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use tokio::time::timeout;
 use tracing::{info, warn};
@@ -99,7 +99,7 @@ impl Delivery {
 
     fn note_prefetched(&self) {
         let present = self.node.to_prefetch.borrow().iter().copied().filter(|digest| self.has(*digest)).collect();
-        self.node.prefetched.send_if_modified(|current| std::mem::replace(current, present) != *current);
+        send_if_different(&self.node.prefetched, present);
     }
 
     pub async fn prefetch(&self) {

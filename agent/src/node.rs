@@ -17,6 +17,7 @@ use gatefold_model::{
     offer::{self, Device, Offer},
 };
 use gatefold_proto::Mirror;
+use gatefold_service::watch::send_if_different;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use tracing::{info, warn};
@@ -127,7 +128,7 @@ impl Node {
         let offers = offer::step(&state.offers, offer::plan(&scan.to_offer, mode, ledger, is_listed));
         log_changes(&state.offers, &offers);
         let inventory = Some(Inventory { mode, cards: inventory::describe(&scan.seen, &offers, ledger) });
-        self.inventory.send_if_modified(|current| std::mem::replace(current, inventory) != *current);
+        send_if_different(&self.inventory, inventory);
         (state.cards, state.offers) = (scan.seen, offers.clone());
         offers
     }

@@ -22,7 +22,10 @@ use gatefold_proto::{
         nodes_client::NodesClient,
     },
 };
-use gatefold_service::client::{Channel, Controller, Session};
+use gatefold_service::{
+    client::{Channel, Controller, Session},
+    watch::send_if_different,
+};
 use tokio::{
     sync::watch,
     time::{Instant, sleep, timeout},
@@ -153,7 +156,7 @@ fn apply(settings: &NodeSettings, reports: &watch::Sender<NodeReport>, node: &No
         reports.send_modify(|report| report.sequence = settings.stored_sequence.saturating_add(1));
     }
     let wanted = settings.prefetch.iter().filter_map(|digest| digest.parse().ok()).collect();
-    node.to_prefetch.send_if_modified(|current| std::mem::replace(current, wanted) != *current);
+    send_if_different(&node.to_prefetch, wanted);
     node.amend(|ledger| {
         let mode = optional(&settings.mode)
             .inspect_err(|error| warn!(%error, "keeping the current mode"))

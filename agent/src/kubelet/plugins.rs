@@ -12,7 +12,7 @@ use std::{
 use anyhow::{Result, ensure};
 use gatefold_model::offer::Offer;
 use gatefold_proto::device_plugin::{Device, NumaNode, Topology};
-use gatefold_service::daemon::Daemon;
+use gatefold_service::{daemon::Daemon, watch::send_if_different};
 use parking_lot::Mutex;
 use prometheus_client::metrics::counter::Counter;
 use tokio::sync::watch;
@@ -66,7 +66,7 @@ impl Plugins {
         running.retain(|resource, plugin| {
             let list = lists.remove(&**resource).unwrap_or_default();
             plugin.empty_scans = if list.is_empty() { plugin.empty_scans + 1 } else { 0 };
-            plugin.endpoint.devices.send_if_modified(|current| std::mem::replace(current, list) != *current);
+            send_if_different(&plugin.endpoint.devices, list);
             plugin.empty_scans <= EMPTY_SCANS
         });
         running.extend(lists.into_iter().map(|(resource, list)| (resource.to_owned(), self.start(resource, list))));

@@ -11,7 +11,7 @@ use gatefold_service::probes::Heartbeat;
 use k8s_openapi::jiff::Timestamp;
 use kube::{
     Api, Client, ResourceExt,
-    api::{ApiResource, DynamicObject, ListParams, Patch, PatchParams},
+    api::{ApiResource, DynamicObject, ListParams, Patch},
     runtime::controller::Action,
 };
 use serde::Deserialize;
@@ -23,7 +23,7 @@ use super::{
     policy,
     status::{self, Outcome},
 };
-use crate::reconcile::FIELD_MANAGER;
+use crate::reconcile::{patch_params, unless_overtaken};
 
 pub struct Pass<'a> {
     pub client: &'a Client,
@@ -59,12 +59,7 @@ impl Pass<'_> {
                 "metadata": {"resourceVersion": stored.resource_version()},
                 "status": {"objects": objects, "conditions": conditions},
             }));
-            let params = PatchParams { field_manager: Some(FIELD_MANAGER.to_owned()), ..PatchParams::default() };
-            match api.patch_status(self.name, &params, &patch).await {
-                // The watch brings the next pass.
-                Err(kube::Error::Api(status)) if status.is_conflict() || status.is_not_found() => {}
-                result => drop(result?),
-            }
+            unless_overtaken(api.patch_status(self.name, &patch_params(), &patch).await)?;
         }
         Ok(if is_watched { Action::await_change() } else { Action::requeue(RETRY_FAILURES_AFTER) })
     }

@@ -21,14 +21,17 @@ use k8s_openapi::{
 };
 use kube::{
     Api, Client, Resource, ResourceExt,
-    api::{ObjectMeta, Patch, PatchParams, PostParams},
+    api::{ObjectMeta, Patch, PostParams},
 };
 use serde::{Serialize, de::DeserializeOwned};
-use serde_json::json;
+use serde_json::{Value, json};
 use tracing::{info, warn};
 
 use self::{authority::Authority, pem::Pair};
-use crate::{reconcile::FIELD_MANAGER, settings::Settings};
+use crate::{
+    reconcile::{FIELD_MANAGER, patch_params},
+    settings::Settings,
+};
 
 /// A Secret with the keys, and a ConfigMap with the bundle.
 const CA: &str = "gatefold-ca";
@@ -215,14 +218,10 @@ async fn inject<K: Stored>(api: &Api<K>, stored: Option<K>, bundle: &str) -> Res
         fields["webhooks"].as_array().into_iter().flatten().filter(|hook| hook["clientConfig"]["caBundle"] != bundle);
     let hooks: Vec<_> =
         outdated.map(|hook| json!({"name": hook["name"], "clientConfig": {"caBundle": bundle}})).collect();
-    if !hooks.is_empty() {
-        let patch =
-            Patch::Strategic(json!({"metadata": {"resourceVersion": stored.resource_version()}, "webhooks": hooks}));
-        let params = PatchParams { field_manager: Some(FIELD_MANAGER.to_owned()), ..PatchParams::default() };
-        api.patch(&stored.name_any(), &params, &patch).await?;
-        info!("updated the CA bundle of the {} {}", K::kind(&()), stored.name_any());
+    if hooks.is_empty() {
+        return Ok(());
     }
-    Ok(())
+    write_bundle(api, &stored, Patch::Strategic, json!({"webhooks": hooks})).await
 }
 
 async fn inject_conversion(
@@ -233,12 +232,22 @@ async fn inject_conversion(
     let bundle = ByteString(bundle.into());
     let config =
         stored.spec.conversion.as_ref().and_then(|conversion| conversion.webhook.as_ref()?.client_config.as_ref());
-    if config.is_some_and(|config| config.ca_bundle.as_ref() != Some(&bundle)) {
-        let spec = json!({"conversion": {"webhook": {"clientConfig": {"caBundle": bundle}}}});
-        let patch = Patch::Merge(json!({"metadata": {"resourceVersion": stored.resource_version()}, "spec": spec}));
-        let params = PatchParams { field_manager: Some(FIELD_MANAGER.to_owned()), ..PatchParams::default() };
-        api.patch(&stored.name_any(), &params, &patch).await?;
-        info!("updated the CA bundle of the CRD {}", stored.name_any());
+    if config.is_none_or(|config| config.ca_bundle.as_ref() == Some(&bundle)) {
+        return Ok(());
     }
+    let spec = json!({"conversion": {"webhook": {"clientConfig": {"caBundle": bundle}}}});
+    write_bundle(api, &stored, Patch::Merge, json!({"spec": spec})).await
+}
+
+/// Fails if the object has changed since it was read.
+async fn write_bundle<K: Stored>(
+    api: &Api<K>,
+    stored: &K,
+    patch: fn(Value) -> Patch<Value>,
+    mut fields: Value,
+) -> Result<()> {
+    fields["metadata"] = json!({"resourceVersion": stored.resource_version()});
+    api.patch(&stored.name_any(), &patch_params(), &patch(fields)).await?;
+    info!("updated the CA bundle of the {} {}", K::kind(&()), stored.name_any());
     Ok(())
 }

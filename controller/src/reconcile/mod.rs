@@ -173,17 +173,17 @@ async fn write_status<S: Serialize + PartialEq>(client: &Client, subject: Subjec
     };
     let patch =
         Patch::Merge(json!({"metadata": {"resourceVersion": subject.revision.resource_version}, "status": status}));
-    unless_overtaken(api.patch_status(subject.name, &patch_params(), &patch).await)
+    Ok(unless_overtaken(api.patch_status(subject.name, &patch_params(), &patch).await)?)
 }
 
-fn patch_params() -> PatchParams {
+pub fn patch_params() -> PatchParams {
     PatchParams { field_manager: Some(FIELD_MANAGER.to_owned()), ..PatchParams::default() }
 }
 
 /// An object that has changed or gone since it was seen is no failure: its watch brings the next job.
-fn unless_overtaken<T>(result: kube::Result<T>) -> Result<()> {
+pub fn unless_overtaken<T>(result: kube::Result<T>) -> kube::Result<()> {
     match result {
         Err(kube::Error::Api(status)) if status.is_conflict() || status.is_not_found() => Ok(()),
-        result => Ok(result.map(drop)?),
+        result => result.map(drop),
     }
 }

@@ -36,7 +36,7 @@ pub async fn reconcile(client: &Client, state: &State, name: &str) -> Result<()>
         return Ok(());
     }
     let patch = Patch::Merge(json!({"metadata": metadata}));
-    unless_overtaken(Api::<Node>::all(client.clone()).patch_metadata(name, &patch_params(), &patch).await)
+    Ok(unless_overtaken(Api::<Node>::all(client.clone()).patch_metadata(name, &patch_params(), &patch).await)?)
 }
 
 /// The pool label and the membership annotation that a node should have.

@@ -6,6 +6,7 @@ use std::{
 };
 
 use gatefold_model::{declaration::Kind, id::Digest};
+use gatefold_service::watch::send_if_different;
 use parking_lot::{RwLock, RwLockReadGuard};
 use tokio::sync::{broadcast, watch};
 
@@ -48,7 +49,7 @@ impl Mappings {
         });
         if kind == Kind::Bitstream {
             let wanted = files_by_pool(&self.read());
-            self.prefetch.send_if_modified(|current| std::mem::replace(current, wanted) != *current);
+            send_if_different(&self.prefetch, wanted);
         }
     }
 
@@ -90,8 +91,9 @@ impl Mappings {
             Event::Changed(object) => set(key(&object), Some(object)),
             Event::Deleted(object) => set(key(&object), None),
             Event::Listed(objects) => {
-                let (listed, known): (HashSet<_>, _) = (objects.iter().map(key).collect(), known(&self.read()));
-                known.into_iter().filter(|key| !listed.contains(key)).for_each(|key| set(key, None));
+                let mut gone: HashSet<_> = known(&self.read()).into_iter().collect();
+                objects.iter().for_each(|object| _ = gone.remove(&key(object)));
+                gone.into_iter().for_each(|key| set(key, None));
                 objects.into_iter().for_each(|object| set(key(&object), Some(object)));
             }
         }

@@ -7,6 +7,7 @@ use std::{
 
 use gatefold_crds::{FpgaPool, FpgaPoolSpec, FpgaPoolStatus, POOL_LABEL};
 use gatefold_model::mode::Mode;
+use gatefold_service::watch::send_if_different;
 use kube::{Resource, ResourceExt, core::DeserializeGuard};
 use parking_lot::Mutex;
 use tokio::sync::watch;
@@ -80,7 +81,7 @@ impl Pools {
         let members_may_change = specs(&old) != specs(&new);
         let modes = new.values().filter_map(|pool| Some((pool.name.clone(), pool.spec.as_ref()?.mode?))).collect();
         *self.by_name.lock() = new;
-        self.modes.send_if_modified(|current| std::mem::replace(current, modes) != *current);
+        send_if_different(&self.modes, modes);
         self.queue.extend(members_may_change.then_some(Job::AllNodes).into_iter().chain([Job::Pools]));
     }
 }

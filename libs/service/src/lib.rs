@@ -8,3 +8,4 @@ pub mod metrics;
 pub mod probes;
 pub mod server;
 pub mod tls;
+pub mod watch;

@@ -33,9 +33,8 @@ pub fn prefetching(tables: &Tables) -> impl Iterator<Item = Job> {
 
 pub async fn reconcile(client: &Client, state: &State, pulls: &Pulls, key: &Key) -> Result<()> {
     let assessed = mapping::assess(state, Kind::Bitstream, key);
-    let Some(((entry, counts, as_mapping), bitstream)) =
-        assessed.clone().zip(assessed.and_then(|(entry, ..)| entry.bitstream))
-    else {
+    let bitstream = assessed.as_ref().and_then(|(entry, ..)| entry.bitstream.clone());
+    let Some(((entry, counts, as_mapping), bitstream)) = assessed.zip(bitstream) else {
         pulls.stop(key);
         return mapping::reconcile::<Bitstream>(client, state, Kind::Bitstream, key).await;
     };
