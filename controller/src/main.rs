@@ -29,6 +29,10 @@ use crate::{applications::Applications, leader::Election, reconcile::Reconciler,
 /// Four times the agents of the largest cluster that Kubernetes supports.
 const MAX_CONNECTIONS: usize = 20_000;
 
+/// Sending a snapshot is mostly small allocations, and takes two thirds longer with glibc's allocator.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 fn main() -> ExitCode {
     daemon::main(run)
 }

@@ -28,6 +28,10 @@ use crate::{admitter::Admitter, confirm::Confirmer, routes::Routes, settings::Se
 /// An API server keeps 25 connections idle, and opens one more for each concurrent review.
 const MAX_CONNECTIONS: usize = 2048;
 
+/// A tenth of a review's time went to glibc's allocator, and under half of that goes to this one.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 fn main() -> ExitCode {
     daemon::main(run)
 }

@@ -14,6 +14,8 @@ use tokio::{
 
 use super::Job;
 
+const USUAL_LENGTH: usize = 1024;
+
 #[derive(Default)]
 pub struct Queue {
     /// `None` while another replica leads.
@@ -46,6 +48,11 @@ impl Backlog {
         }
         let job = self.order.pop_front()?;
         self.waiting.remove(&job);
+        if self.order.is_empty() {
+            // A new leader looks at every object once, and need not keep room for that.
+            self.order.shrink_to(USUAL_LENGTH);
+            self.waiting.shrink_to(USUAL_LENGTH);
+        }
         self.running.insert(job.clone(), false);
         Some(job)
     }
