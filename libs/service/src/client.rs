@@ -162,3 +162,19 @@ pub fn describe(error: &anyhow::Error) -> String {
     parts.dedup();
     parts.join(": ")
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_call_carries_the_token_that_the_file_holds_then() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let mut token = BearerToken(file.path().into());
+        for text in ["first", "second"] {
+            fs::write(&file, format!("{text}\n")).unwrap();
+            let request = token.call(Request::new(())).unwrap();
+            assert_eq!(request.metadata().get("authorization").unwrap(), &format!("Bearer {text}"));
+        }
+    }
+}

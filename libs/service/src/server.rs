@@ -131,10 +131,19 @@ where
     let mut builder = auto::Builder::new(TokioExecutor::new());
     builder.http1().timer(TokioTimer::new()).header_read_timeout(IDLE_TIMEOUT);
     builder.http2().timer(TokioTimer::new()).keep_alive_interval(PING_INTERVAL).keep_alive_timeout(PING_TIMEOUT);
-    let (census, usage) = (seat.census.clone(), seat.usage.clone());
+    let usage = seat.usage.clone();
     let service = hyper::service::service_fn(move |request| {
-        usage.last_request.store(census.tick(), Relaxed);
-        service.clone().oneshot(request)
+        if usage.has_been_answered() {
+            usage.touch();
+        }
+        let usage = usage.clone();
+        service
+            .clone()
+            .map_response(move |response| {
+                usage.touch();
+                response
+            })
+            .oneshot(request)
     });
     let mut connection = pin!(builder.serve_connection(TokioIo::new(io), service));
     match stop.run_until_cancelled(connection.as_mut()).await {
@@ -149,16 +158,31 @@ where
 /// The open connections. At the limit, a new one displaces the least used, so idle and slow ones starve nobody.
 #[derive(Default)]
 struct Census {
-    clock: AtomicU64,
+    clock: Arc<AtomicU64>,
     /// By the time of arrival.
     connections: Mutex<HashMap<u64, Arc<Usage>>>,
 }
 
 #[derive(Default)]
 struct Usage {
-    /// Zero until the first request.
-    last_request: AtomicU64,
+    clock: Arc<AtomicU64>,
+    /// Zero until the first answer, so that a request which never ends earns its connection nothing.
+    last_used: AtomicU64,
     evicted: CancellationToken,
+}
+
+impl Usage {
+    fn has_been_answered(&self) -> bool {
+        self.last_used.load(Relaxed) != 0
+    }
+
+    fn touch(&self) {
+        self.last_used.store(tick(&self.clock), Relaxed);
+    }
+}
+
+fn tick(clock: &AtomicU64) -> u64 {
+    clock.fetch_add(1, Relaxed) + 1
 }
 
 struct Seat {
@@ -168,30 +192,25 @@ struct Seat {
 }
 
 impl Census {
-    fn tick(&self) -> u64 {
-        self.clock.fetch_add(1, Relaxed) + 1
-    }
-
     fn admit(self: &Arc<Self>, limit: usize) -> Seat {
         if self.connections.lock().len() >= limit {
             self.evict_one();
         }
-        let seat = Seat { census: self.clone(), arrival: self.tick(), usage: Arc::default() };
+        let usage = Arc::new(Usage { clock: self.clock.clone(), ..Usage::default() });
+        let seat = Seat { census: self.clone(), arrival: tick(&self.clock), usage };
         self.connections.lock().insert(seat.arrival, seat.usage.clone());
         seat
     }
 
-    /// Takes the oldest connection that has never made a request, or else the one longest without one. The latest
+    /// Takes the oldest connection that has never been answered, or else the one longest unused. The latest
     /// arrivals are spared, as they may be in mid-handshake.
     fn evict_one(&self) {
         let mut connections = self.connections.lock();
-        let mut unused: Vec<_> =
-            connections.iter().filter(|(_, usage)| usage.last_request.load(Relaxed) == 0).collect();
+        let mut unused: Vec<_> = connections.iter().filter(|(_, usage)| !usage.has_been_answered()).collect();
         if unused.len() <= connections.len() / 10 {
             unused.clear();
         }
-        let idlest =
-            || connections.iter().min_by_key(|(arrival, usage)| usage.last_request.load(Relaxed).max(**arrival));
+        let idlest = || connections.iter().min_by_key(|(arrival, usage)| usage.last_used.load(Relaxed).max(**arrival));
         let victim =
             unused.into_iter().min_by_key(|(arrival, _)| **arrival).or_else(idlest).map(|(arrival, _)| *arrival);
         if let Some(usage) = victim.and_then(|arrival| connections.remove(&arrival)) {
@@ -208,7 +227,7 @@ impl Drop for Seat {
 
 #[cfg(test)]
 mod tests {
-    use http_body_util::Full;
+    use http_body_util::{BodyExt, Full};
     use tokio::{
         io::{AsyncReadExt, AsyncWriteExt},
         task::JoinHandle,
@@ -218,7 +237,10 @@ mod tests {
 
     async fn start(max_connections: usize, stop: CancellationToken) -> (SocketAddr, JoinHandle<()>) {
         let server = Server::bind((Ipv4Addr::LOCALHOST, 0).into(), None, max_connections).await.unwrap();
-        let service = tower::service_fn(|_| async { Ok(Response::new(Full::new(&b"ok"[..]))) });
+        let service = tower::service_fn(|request: Request<Incoming>| async {
+            let _ = request.collect().await;
+            Ok(Response::new(Full::new(&b"ok"[..])))
+        });
         (server.address().unwrap(), tokio::spawn(server.serve(service, stop)))
     }
 
@@ -241,6 +263,23 @@ mod tests {
         assert!(is_served(&mut TcpStream::connect(address).await.unwrap()).await);
         assert!(is_served(&mut regular).await);
         assert!(!is_served(&mut flood[0]).await);
+    }
+
+    #[tokio::test]
+    async fn a_flood_of_requests_that_stall_displaces_only_itself() {
+        let (address, _server) = start(4, CancellationToken::new()).await;
+        let mut regular = TcpStream::connect(address).await.unwrap();
+        assert!(is_served(&mut regular).await);
+        let mut flood = Vec::new();
+        for _ in 0..20 {
+            let mut stalled = TcpStream::connect(address).await.unwrap();
+            let head = b"POST / HTTP/1.1\r\nhost: x\r\nexpect: 100-continue\r\ncontent-length: 9\r\n\r\n";
+            stalled.write_all(head).await.unwrap();
+            // The server is now waiting for the body.
+            stalled.read_exact(&mut [0; 12]).await.unwrap();
+            flood.push(stalled);
+        }
+        assert!(is_served(&mut regular).await);
     }
 
     #[tokio::test]
