@@ -36,6 +36,8 @@ use tracing::{info, warn};
 
 use crate::node::{Inventory, Node};
 
+/// Messages that are waiting are applied together, so that a burst takes few passes over the mappings.
+const MAX_BATCH: usize = 32;
 const CALL_TIMEOUT: Duration = Duration::from_secs(10);
 /// Long enough to ride out a move to another replica. Kubelet would not try again for 10 s.
 const RECONNECT_PATIENCE: Duration = Duration::from_secs(3);
@@ -131,22 +133,27 @@ async fn converse(session: Session, reports: &watch::Sender<NodeReport>, node: &
     let ended = CancellationToken::new();
     let _end_on_return = ended.drop_guard_ref();
     let requests = WatchStream::new(reports.subscribe()).take_until(ended.clone().cancelled_owned());
-    let mut updates = client.sync(requests).await?.into_inner();
+    let mut batches = client.sync(requests).await?.into_inner().ready_chunks(MAX_BATCH);
     session.established();
     info!("connected to a controller");
     let mut partial = Table::default();
-    while let Some(message) = updates.message().await? {
-        match message.update {
-            Some(Update::Settings(settings)) => apply(&settings, reports, node)?,
-            Some(Update::Mappings(update)) => {
-                let applied = node.mappings.apply(update, &mut partial);
-                // Spares a node without such cards a pass over its mappings at each change.
-                if applied != Applied::Nothing && node.takes_xclbins() {
-                    note_xclbin_resources(node)?;
+    while let Some(batch) = batches.next().await {
+        let mut has_changed = false;
+        let outcome = batch.into_iter().try_for_each(|message| {
+            match message?.update {
+                Some(Update::Settings(settings)) => apply(&settings, reports, node)?,
+                Some(Update::Mappings(update)) => {
+                    has_changed |= node.mappings.apply(update, &mut partial) != Applied::Nothing;
                 }
+                None => {}
             }
-            None => {}
+            anyhow::Ok(())
+        });
+        // Spares a node without such cards a pass over its mappings.
+        if has_changed && node.takes_xclbins() {
+            note_xclbin_resources(node)?;
         }
+        outcome?;
     }
     Ok(())
 }
