@@ -2,6 +2,7 @@
 //! and as an agent a Node and a token bound to it. They decode what they are sent, and keep no table.
 
 use std::{
+    collections::{BTreeMap, HashSet},
     net::SocketAddr,
     ops::Range,
     sync::{
@@ -12,11 +13,12 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+use futures::TryFutureExt;
 use gatefold_proto::v1::{
     Card, Device, Health, MappingUpdate, Node, NodeReport, Port, WatchMappingsRequest, mapping_update::Kind,
     mappings_client::MappingsClient, node_update::Update, nodes_client::NodesClient,
 };
-use gatefold_service::client::{Controller, ControllerFlags, Session};
+use gatefold_service::client::{Controller, ControllerFlags, Session, describe};
 use gatefold_testbed::{
     Testbed,
     daemons::SYSTEM_NAMESPACE,
@@ -24,29 +26,43 @@ use gatefold_testbed::{
 };
 use parking_lot::Mutex;
 use serde_json::json;
-use tokio::{sync::watch, task::JoinSet};
+use tokio::{
+    sync::watch,
+    task::{self, JoinSet},
+};
 use tokio_stream::wrappers::WatchStream;
 
 use crate::api::Api;
 
 const CARDS_PER_NODE: usize = 2;
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Role {
+    Agent,
+    Webhook,
+}
+
 /// What all the clients together have been sent.
 #[derive(Default)]
 pub struct Tally {
-    pub snapshots: AtomicUsize,
+    /// The tasks of the clients that have had a whole snapshot.
+    pub in_step: Mutex<HashSet<task::Id>>,
     pub mappings_in_snapshots: AtomicUsize,
     /// When each client received each message of changes.
-    pub arrivals: Mutex<Vec<Instant>>,
+    pub arrivals: Mutex<Vec<(Role, Instant)>>,
+    /// How many sessions have ended for each cause.
+    pub failures: Mutex<BTreeMap<String, usize>>,
 }
 
 impl Tally {
-    fn note(&self, update: &MappingUpdate) {
+    fn note(&self, role: Role, update: &MappingUpdate) {
         if update.kind() == Kind::Changes {
-            return self.arrivals.lock().push(Instant::now());
+            return self.arrivals.lock().push((role, Instant::now()));
         }
         self.mappings_in_snapshots.fetch_add(update.mappings.len(), Relaxed);
-        self.snapshots.fetch_add(usize::from(update.kind() == Kind::SnapshotEnd), Relaxed);
+        if update.kind() == Kind::SnapshotEnd {
+            self.in_step.lock().insert(task::id());
+        }
     }
 }
 
@@ -60,7 +76,17 @@ impl Agent {
     /// Creates the Nodes with these numbers, and their tokens.
     pub async fn enrol(bed: &Testbed, numbers: Range<usize>) -> Result<Vec<Self>> {
         let names = Vec::from_iter(numbers.map(|number| format!("fleet-{number}")));
-        let node = |name| ("/api/v1/nodes".to_owned(), json!({"metadata": {"name": name}}));
+        let node = |name| {
+            let labels = json!({
+                "kubernetes.io/arch": "amd64",
+                "kubernetes.io/hostname": name,
+                "kubernetes.io/os": "linux",
+                "node.kubernetes.io/instance-type": "fpga.large",
+                "topology.kubernetes.io/region": "north",
+                "topology.kubernetes.io/zone": "north-1",
+            });
+            ("/api/v1/nodes".to_owned(), json!({"metadata": {"name": name, "labels": labels}}))
+        };
         Api::create_all(&bed.cluster, &Vec::from_iter(names.iter().map(node))).await?;
         let request = |name| {
             let node = json!({"apiVersion": "v1", "kind": "Node", "name": name});
@@ -134,7 +160,7 @@ impl Clients {
                 session.established();
                 while let Some(message) = updates.message().await? {
                     if let Some(Update::Mappings(update)) = message.update {
-                        tally.note(&update);
+                        tally.note(Role::Agent, &update);
                     }
                 }
                 Ok(())
@@ -148,7 +174,7 @@ impl Clients {
             let mut updates = client.watch(WatchMappingsRequest {}).await?.into_inner();
             session.established();
             while let Some(update) = updates.message().await? {
-                tally.note(&update);
+                tally.note(Role::Webhook, &update);
             }
             Ok(())
         });
@@ -160,7 +186,7 @@ impl Clients {
             let mut client = MappingsClient::new(session.channel.clone());
             let mut updates = client.watch(WatchMappingsRequest {}).await?.into_inner();
             updates.message().await?;
-            tally.arrivals.lock().push(Instant::now());
+            tally.arrivals.lock().push((Role::Webhook, Instant::now()));
             std::future::pending().await
         });
     }
@@ -171,6 +197,9 @@ impl Clients {
         converse: impl Fn(Session, Arc<Tally>) -> F + Send + Sync + 'static,
     ) {
         let (controller, tally) = (Controller::new(flags), self.tally.clone());
-        self.tasks.spawn(async move { controller.keep_connected(|session| converse(session, tally.clone())).await });
+        self.tasks.spawn(async move {
+            let note = |error: &anyhow::Error| *tally.failures.lock().entry(describe(error)).or_default() += 1;
+            controller.keep_connected(|session| converse(session, tally.clone()).inspect_err(note)).await;
+        });
     }
 }

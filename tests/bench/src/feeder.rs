@@ -2,13 +2,14 @@
 //! would leave a small machine no time for reviews.
 
 use std::{
+    net::SocketAddr,
     path::Path,
     sync::Arc,
     thread,
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use futures::stream::{BoxStream, StreamExt};
 use gatefold_model::{
     mapping::{Grant, Target},
@@ -49,10 +50,13 @@ use crate::{
 const PER_NAMESPACE: usize = 100;
 const PER_MESSAGE: usize = 500;
 const REVIEWS: usize = 1000;
+const MAX_LAG: Duration = Duration::from_millis(200);
+const SIZE_METRIC: &str = "gatefold_webhook_mappings";
 
 pub struct FedWebhook {
     pub process: Process,
     pub endpoint: Endpoint,
+    health: SocketAddr,
     apart: Apart,
     updates: mpsc::Sender<MappingUpdate>,
     mappings: usize,
@@ -96,9 +100,9 @@ impl FedWebhook {
 
         let process = sandbox.spawn(&format!("gatefold-webhook-{mappings}"), "gatefold-webhook", &flags)?;
         let endpoint = Endpoint::new(address, &pki.ca)?;
-        let this = Self { process, endpoint, apart, updates, mappings, snapshots: 0.into() };
+        let this = Self { process, endpoint, health, apart, updates, mappings, snapshots: 0.into() };
         this.send_snapshot().await?;
-        eventually_eq("the table", mappings as f64, || net::metric(health, "gatefold_webhook_mappings", &[]))?;
+        eventually_eq("the table", mappings as f64, || net::metric(health, SIZE_METRIC, &[]))?;
         Ok(this)
     }
 
@@ -124,9 +128,21 @@ impl FedWebhook {
                 let change = mapping(fastrand::usize(..mappings), fastrand::u32(1..))?;
                 updates.send(MappingUpdate::new(Kind::Changes, [change])).await?;
             }
-            Ok(())
+            anyhow::Ok(())
         };
-        self.apart.handle.spawn(churn).await?
+        self.apart.handle.spawn(churn).await??;
+        self.check_in_step().await
+    }
+
+    /// Buffers could hide that the webhook has fallen behind. A last change shows whether it has.
+    async fn check_in_step(&self) -> Result<()> {
+        let change = |target| Change::Mapping { namespace: namespace(0), name: "last".to_owned(), target };
+        let added = change(Some(Target::Region(ARRIA10.parse()?).into()));
+        self.updates.send(MappingUpdate::new(Kind::Changes, [added])).await?;
+        tokio::time::sleep(MAX_LAG).await;
+        let size = net::metric(self.health, SIZE_METRIC, &[])?;
+        ensure!(size > self.mappings as f64, "the webhook is over {MAX_LAG:?} behind the changes");
+        Ok(self.updates.send(MappingUpdate::new(Kind::Changes, [change(None)])).await?)
     }
 
     /// Reviews from all the table's namespaces. There are as many for any table, so that the client's work is the same.

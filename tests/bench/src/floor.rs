@@ -31,6 +31,10 @@ impl daemon::Settings for Settings {
     }
 }
 
+/// The webhook's.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 fn main() -> ExitCode {
     daemon::main(run)
 }

@@ -53,9 +53,13 @@ impl Load {
 
     /// Requests are issued whether or not earlier ones were answered, and a wait for a free connection counts.
     pub async fn paced(&self, per_second: u32, period: Duration) -> Result<Latencies> {
+        self.paced_on(self.connections().await?, per_second, period).await
+    }
+
+    pub async fn paced_on(&self, connections: Vec<Connection>, per_second: u32, period: Duration) -> Result<Latencies> {
         let (issue, issued) = mpsc::unbounded_channel::<Instant>();
         let (issued, mut senders) = (Arc::new(Mutex::new(issued)), JoinSet::new());
-        for mut connection in self.connections().await? {
+        for mut connection in connections {
             let (this, issued) = (self.clone(), issued.clone());
             senders.spawn(async move {
                 let (mut latencies, next) = (Vec::new(), async || issued.lock().await.recv().await);

@@ -19,7 +19,7 @@ use gatefold_testbed::{
 };
 use http::Uri;
 
-use crate::benchmarks::{creation, crowding, fleet, freshness, memory, node, reviews, soak};
+use crate::benchmarks::{creation, crowding, download, fleet, freshness, memory, node, reviews, soak};
 
 /// Measures the release builds of Gatefold's daemons
 #[derive(Parser)]
@@ -50,11 +50,17 @@ enum Benchmark {
     Creation,
     /// An idle agent, and what it adds to starting a container. Needs root
     Node,
+    /// The memory that downloading a large bitstream takes
+    Download,
     /// A controller with 500 and 5,000 agents
     Fleet,
     /// Memory and descriptors through 15 minutes of churn and restarts
     Soak,
 }
+
+/// The clients share the cores with what they measure, so they should take as little of them as they can.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 fn main() -> ExitCode {
     let options = Options::parse();
@@ -102,6 +108,7 @@ fn run(benchmark: Benchmark, sandbox: Arc<Sandbox>, options: &Options) -> Result
             Benchmark::Freshness => freshness::run(&sandbox).await,
             Benchmark::Creation => creation::run(&sandbox).await,
             Benchmark::Node => node::run(&sandbox).await,
+            Benchmark::Download => download::run(&sandbox).await,
             Benchmark::Fleet => fleet::run(&sandbox).await,
             Benchmark::Soak => soak::run(&sandbox).await,
         }

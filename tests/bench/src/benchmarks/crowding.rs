@@ -14,6 +14,7 @@ use tokio::{io::AsyncWriteExt, time::Instant};
 use super::{control_plane, start, webhook};
 use crate::{
     api::Api,
+    https::Connection,
     load::Load,
     measure::{Latencies, descriptors, megabytes, report},
     review::{FUNCTION, review},
@@ -33,7 +34,7 @@ pub async fn run(sandbox: &Arc<Sandbox>) -> Result<()> {
     super::settle(&bed)?;
     let (endpoint, pid) = (webhook(&bed, 0)?, bed.gatefold()?.webhooks.replicas[0].id());
     let good = Load { endpoint: endpoint.clone(), reviews: [review("team", FUNCTION, 1)].into(), allowed: true };
-    observe("alone", &good).await?;
+    observe("alone", &good, good.connections().await?).await?;
 
     for (kind, words) in [("idle", &b""[..]), ("slow", HALF_A_REVIEW)] {
         let arrive = async |_| {
@@ -41,25 +42,27 @@ pub async fn run(sandbox: &Arc<Sandbox>) -> Result<()> {
             connection.write_all(words).await?;
             anyhow::Ok(connection)
         };
+        // Opened first and left idle, as the API server's are. The benchmark fails if the crowd displaces one.
+        let kept = good.connections().await?;
         // Many at a time, so that the first slow ones have not timed out when the good reviews end.
         let _crowd: Vec<_> = stream::iter(0..CROWD).map(arrive).buffer_unordered(64).try_collect().await?;
         let label = format!("{CROWD} {kind} connections");
-        observe(&label, &good).await?;
+        observe(&label, &good, kept).await?;
         report(format!("{label}: webhook"), format!("{:.0} MB, {} descriptors", megabytes(pid)?, descriptors(pid)?));
     }
 
     let unknown = (0..1000).map(|n| review("flood", &format!("arria10.dcp1.2-function-{n}-typo"), 1));
     let flood = Load { endpoint, reviews: unknown.collect(), allowed: false };
     let mut api = Api::connect(&bed.cluster).await?;
-    let before = api.requests_served("").await?;
-    let (refused, ()) = tokio::try_join!(flood.flat_out(PERIOD), observe("unknown names", &good))?;
+    let (kept, before) = (good.connections().await?, api.requests_served("").await?);
+    let (refused, ()) = tokio::try_join!(flood.flat_out(PERIOD), observe("unknown names", &good, kept))?;
     let requests = api.requests_served("").await? - before;
     report("unknown names: flood", format!("{refused} refusals and {requests} API requests in {PERIOD:?}"));
     Ok(())
 }
 
 /// A good review that fails ends the benchmark.
-async fn observe(label: &str, good: &Load) -> Result<()> {
+async fn observe(label: &str, good: &Load, kept: Vec<Connection>) -> Result<()> {
     let newcomers = async {
         let (mut latencies, end) = (Latencies::default(), Instant::now() + PERIOD);
         while Instant::now() < end {
@@ -70,7 +73,7 @@ async fn observe(label: &str, good: &Load) -> Result<()> {
         }
         Ok(latencies)
     };
-    let (kept, new) = tokio::try_join!(good.paced(GOOD_PER_SECOND, PERIOD), newcomers)?;
+    let (kept, new) = tokio::try_join!(good.paced_on(kept, GOOD_PER_SECOND, PERIOD), newcomers)?;
     report(format!("{label}: on open connections"), kept);
     report(format!("{label}: on new connections"), new);
     Ok(())

@@ -1,7 +1,7 @@
 //! One controller with the whole fleet on it, and a second that takes over. The API server is real throughout.
 
 use std::{
-    array, process,
+    array, mem, process,
     sync::{Arc, atomic::Ordering::Relaxed},
     thread::sleep,
     time::{Duration, Instant},
@@ -23,19 +23,21 @@ use tokio::net::TcpStream;
 use super::{PATIENCE, control_plane, settle, start};
 use crate::{
     api::{self, Api},
-    clients::{Agent, Clients},
+    clients::{Agent, Clients, Role},
     https::Connection,
     measure::{Latencies, cpu, megabytes, peak_megabytes, report},
     review::FUNCTION,
 };
 
 const WEBHOOKS: usize = 50;
-const STALLED: usize = 50;
+const STALLED: usize = 200;
 /// The mappings for the fleet's own cards, which every agent is sent.
 const CONCERNING: usize = 100;
 const NAMESPACES: usize = 1000;
 const PER_NAMESPACE: usize = 100;
-const CHANGES: u32 = 30;
+const CHANGES: u32 = 100;
+/// Half of the mappings in each are changed, which is more than a stream may fall behind.
+const BURST_NAMESPACES: usize = 400;
 
 pub async fn run(sandbox: &Arc<Sandbox>) -> Result<()> {
     let bed = start(sandbox, control_plane(2, 0))?;
@@ -54,7 +56,7 @@ pub async fn run(sandbox: &Arc<Sandbox>) -> Result<()> {
     spread_changes(&bed, &join(&bed, &agents)?, first).await?;
 
     first.terminate()?;
-    copy_namespace(&bed).await?;
+    copy_namespace(&bed, NAMESPACES - 1).await?;
     restart(first)?;
     for (size, serving, spare) in [(500, first, second), (5000, second, first)] {
         println!(" {size} agents, {} mappings", serving.metric("gatefold_controller_mappings", &[])?);
@@ -87,14 +89,16 @@ fn report_memory(label: &str, controller: &Daemon) -> Result<()> {
 }
 
 /// Copies the mappings of `team-0`, statuses and all, straight into etcd. Creating so many would take minutes.
-async fn copy_namespace(bed: &Testbed) -> Result<()> {
+///
+/// Those in mode `region` get a new function each time, which leaves their statuses right.
+async fn copy_namespace(bed: &Testbed, copies: usize) -> Result<()> {
     let mut api = Api::connect(&bed.cluster).await?;
     let mut originals = api.get(&api::functions("team-0")).await?;
     let originals = originals["items"].as_array_mut().context("the list has no items")?;
     let socket = TcpStream::connect(bed.cluster.etcd_url.trim_start_matches("http://")).await?;
     socket.set_nodelay(true)?;
     let mut etcd = Connection::over(socket, "/v3/kv/txn").await?;
-    for namespace in (1..NAMESPACES).map(|n| format!("team-{n}")) {
+    for namespace in (1..=copies).map(|n| format!("team-{n}")) {
         let puts = originals.iter_mut().map(|object| {
             let name = object["metadata"]["name"].as_str().unwrap_or_default().to_owned();
             let key = format!("/registry/fpga.intel.com/acceleratorfunctions/{namespace}/{name}");
@@ -105,6 +109,9 @@ async fn copy_namespace(bed: &Testbed) -> Result<()> {
                 "generation": 1,
                 "creationTimestamp": object["metadata"]["creationTimestamp"],
             });
+            if object["spec"]["mode"] == "region" {
+                object["spec"]["afuId"] = format!("{:032x}", fastrand::u128(..)).into();
+            }
             let [key, value] = [key, object.to_string()].map(|text| BASE64_STANDARD.encode(text));
             json!({"requestPut": {"key": key, "value": value}})
         });
@@ -125,40 +132,45 @@ fn join(bed: &Testbed, agents: &[Agent]) -> Result<Clients> {
     Ok(clients)
 }
 
-/// Returns the number of mappings that were sent, and starts the count anew.
-fn wait_for_snapshots(clients: &Clients) -> Result<usize> {
+fn wait_for_snapshots(clients: &Clients) -> Result<()> {
     within(PATIENCE, "every client to have its snapshot", || {
-        let count = clients.tally.snapshots.load(Relaxed);
-        ensure!(count >= clients.count(), "{count} have");
+        let count = clients.tally.in_step.lock().len();
+        ensure!(count == clients.count(), "{count} have");
         Ok(())
     })?;
-    ensure!(clients.tally.snapshots.swap(0, Relaxed) == clients.count(), "some clients had to connect twice");
-    Ok(clients.tally.mappings_in_snapshots.swap(0, Relaxed))
+    for (cause, count) in mem::take(&mut *clients.tally.failures.lock()) {
+        report(format!("{count} sessions ended with"), cause);
+    }
+    Ok(())
 }
 
-fn wait_for_arrivals(clients: &Clients) -> Result<Vec<Instant>> {
+fn wait_for_arrivals(clients: &Clients) -> Result<Vec<(Role, Instant)>> {
     within(PATIENCE, "every client to be told", || {
         let mut arrivals = clients.tally.arrivals.lock();
         ensure!(arrivals.len() == clients.count(), "{} were", arrivals.len());
-        Ok(std::mem::take(&mut *arrivals))
+        Ok(mem::take(&mut *arrivals))
     })
 }
 
 /// Changes a mapping that concerns everyone. The clock starts before the write, and so before the watch event.
-async fn spread_change(api: &mut Api, clients: &Clients) -> Result<Vec<Duration>> {
+async fn spread_change(api: &mut Api, clients: &Clients) -> Result<Vec<(Role, Duration)>> {
     let patch = json!({"spec": {"afuId": format!("{:.24}{:08x}", NLB3, fastrand::u32(..))}});
     let begun = Instant::now();
     api.merge(&format!("{}/{FUNCTION}", api::functions("team")), &patch).await?;
-    Ok(wait_for_arrivals(clients)?.into_iter().map(|arrival| arrival - begun).collect())
+    Ok(wait_for_arrivals(clients)?.into_iter().map(|(role, arrival)| (role, arrival - begun)).collect())
 }
 
 async fn spread_changes(bed: &Testbed, clients: &Clients, controller: &Daemon) -> Result<()> {
-    let (mut api, mut latencies) = (Api::connect(&bed.cluster).await?, Latencies::default());
+    let (mut api, mut delays) = (Api::connect(&bed.cluster).await?, Vec::new());
     let before = cpu(controller.id())?;
     for _ in 0..CHANGES {
-        latencies.0.extend(spread_change(&mut api, clients).await?);
+        delays.extend(spread_change(&mut api, clients).await?);
     }
-    report("from a write to each stream", latencies);
+    for role in [Role::Agent, Role::Webhook] {
+        let latencies = Latencies(delays.iter().filter(|(own, _)| *own == role).map(|(_, delay)| *delay).collect());
+        let longest = latencies.percentile_ms(100);
+        report(format!("from a write to each {role:?}"), format!("{latencies}, at most {longest:.0} ms"));
+    }
     report("controller's CPU for a change", format!("{:.1?}", (cpu(controller.id())? - before) / CHANGES));
     Ok(())
 }
@@ -171,9 +183,10 @@ async fn stall(bed: &Testbed, clients: &Clients, controller: &Daemon) -> Result<
     wait_for_arrivals(&stalled)?;
     sleep(Duration::from_secs(2));
     report(format!("{STALLED} subscribers that stop reading"), growth()?);
-    spread_changes(bed, clients, controller).await?;
-    report("the same, after those changes", growth()?);
-    Ok(())
+    copy_namespace(bed, BURST_NAMESPACES).await?;
+    clients.tally.arrivals.lock().clear();
+    report(format!("the same, after {} changes", BURST_NAMESPACES * PER_NAMESPACE / 2), growth()?);
+    spread_changes(bed, clients, controller).await
 }
 
 async fn fail_over(bed: &Testbed, clients: &Clients, serving: &Daemon, spare: &Daemon) -> Result<()> {
@@ -181,13 +194,23 @@ async fn fail_over(bed: &Testbed, clients: &Clients, serving: &Daemon, spare: &D
     let mut counts = async || anyhow::Ok((api.requests_served("").await?, api.requests_served("reviews\"").await?));
     let cpus = || anyhow::Ok([cpu(api_server)?, cpu(spare.id())?, cpu(process::id())?]);
     let (before, cpus_before, begun) = (counts().await?, cpus()?, Instant::now());
+    clients.tally.in_step.lock().clear();
+    clients.tally.mappings_in_snapshots.store(0, Relaxed);
     serving.kill()?;
-    let mappings = wait_for_snapshots(clients)?;
-    let (took, cpus_after, after) = (begun.elapsed(), cpus()?, counts().await?);
+    wait_for_snapshots(clients)?;
+    let mappings = clients.tally.mappings_in_snapshots.load(Relaxed);
+    let (took, cpus_after) = (begun.elapsed(), cpus()?);
     report("all in step after a kill", format!("{took:.1?}, {mappings} mappings sent"));
-    let (requests, reviews) = (after.0 - before.0, after.1 - before.1);
-    report("API requests meanwhile", format!("{requests}, of which {reviews} token and access reviews"));
     let [api_server, controller, own] = array::from_fn(|index| cpus_after[index] - cpus_before[index]);
     report("CPU meanwhile", format!("API server {api_server:.1?}, controller {controller:.1?}, clients {own:.1?}"));
+    // The Lease may outlast the reconnecting, and a new leader has work of its own.
+    spare.wait_for_metric("gatefold_controller_leader", &[], 1.0)?;
+    settle(bed)?;
+    let after = counts().await?;
+    let (requests, reviews) = (after.0 - before.0, after.1 - before.1);
+    report(
+        "API requests until it leads and is idle",
+        format!("{requests}, of which {reviews} token and access reviews"),
+    );
     spread_change(&mut api, clients).await.map(drop)
 }

@@ -1,5 +1,6 @@
 pub mod creation;
 pub mod crowding;
+pub mod download;
 pub mod fleet;
 pub mod freshness;
 pub mod memory;

@@ -6,7 +6,7 @@ use std::{
     path::Path,
     sync::Arc,
     thread::sleep,
-    time::{Duration, SystemTime},
+    time::{Duration, Instant, SystemTime},
 };
 
 use anyhow::{Context, Result};
@@ -29,6 +29,8 @@ use crate::{
 };
 
 const CARDS: u32 = 8;
+const ATTRIBUTE: &str = "sys/bus/pci/devices/0000:10:00.0/vendor";
+const READS: u32 = 10_000;
 const IDLE_PERIOD: Duration = Duration::from_secs(30);
 
 pub async fn run(sandbox: &Arc<Sandbox>) -> Result<()> {
@@ -42,6 +44,9 @@ pub async fn run(sandbox: &Arc<Sandbox>) -> Result<()> {
     // Each read of the simulator is a round trip through FUSE, which sysfs does not need.
     let copy = sandbox.folder.join("plain");
     copy_tree(bed.cards()?.root(), &copy)?;
+    report_read("sysfs", Path::new("/sys/class/net/lo/mtu"))?;
+    report_read("plain files", &copy.join(ATTRIBUTE))?;
+    report_read("the simulator", &bed.cards()?.root().join(ATTRIBUTE))?;
     let agent = bed.gatefold()?.start_agent(NODE, &copy, "af", &[])?;
     watch_idle(&bed, "plain files", agent.id())?;
     agent.terminate()?;
@@ -71,6 +76,16 @@ fn copy_tree(from: &Path, to: &Path) -> Result<()> {
         // Device nodes and some attributes cannot be read.
         fs::write(to, fs::read(from).unwrap_or_default())?;
     }
+    Ok(())
+}
+
+/// Shows which of the two stand-ins is more like the real thing.
+fn report_read(source: &str, attribute: &Path) -> Result<()> {
+    let begun = Instant::now();
+    for _ in 0..READS {
+        fs::read(attribute).with_context(|| format!("cannot read {}", attribute.display()))?;
+    }
+    report(format!("reading an attribute, on {source}"), format!("{:.1?}", begun.elapsed() / READS));
     Ok(())
 }
 

@@ -95,20 +95,43 @@ pub async fn run(sandbox: &Sandbox, peer: Option<(&Uri, u32)>) -> Result<()> {
 
     let rate = peer.as_ref().map_or(DEFAULT_RATE, |peer| peer.top_rate() as u32 / 2).max(1);
     report("rate for the latencies", format!("{rate} a second"));
-    let mut at_rest = Vec::from_iter([&floor, &ours, &full].into_iter().chain(&peer).map(|subject| (subject, vec![])));
-    let mut in_churn = Vec::new();
+    let mut at_rest = Vec::from_iter([&floor, &ours, &full].into_iter().chain(&peer).map(Paced::new));
+    let mut in_churn = Paced::new(&full);
     for _ in 0..ROUNDS {
-        for (subject, rounds) in &mut at_rest {
-            rounds.push(subject.load.paced(rate, LATENCY_ROUND).await?);
+        for paced in &mut at_rest {
+            paced.run_round(rate).await?;
         }
-        in_churn.push(tokio::try_join!(full.load.paced(rate, LATENCY_ROUND), large.churn(LATENCY_ROUND))?.0);
+        tokio::try_join!(in_churn.run_round(rate), large.churn(LATENCY_ROUND))?;
     }
-    at_rest.iter().for_each(|(subject, rounds)| report_latency(&subject.name, rounds));
-    report_latency("100,000 mappings, 1,000 changes a second", &in_churn);
+    at_rest.iter().for_each(|paced| paced.report(&paced.subject.name));
+    in_churn.report("100,000 mappings, 1,000 changes a second");
     Ok(())
 }
 
-fn report_latency(name: &str, rounds: &[Latencies]) {
-    let [p50, p99] = [50, 99].map(|percent| median(rounds.iter().map(|round| round.percentile_ms(percent))));
-    report(format!("latency: {name}"), format!("median {p50:.3} ms, p99 {p99:.3} ms"));
+/// A subject at a set rate.
+struct Paced<'a> {
+    subject: &'a Subject,
+    rounds: Vec<Latencies>,
+    cpu: Duration,
+}
+
+impl<'a> Paced<'a> {
+    fn new(subject: &'a Subject) -> Self {
+        Self { subject, rounds: Vec::new(), cpu: Duration::ZERO }
+    }
+
+    async fn run_round(&mut self, rate: u32) -> Result<()> {
+        let Subject { load, pid, .. } = self.subject;
+        let (connections, before) = (load.connections().await?, measure::cpu(*pid)?);
+        self.rounds.push(load.paced_on(connections, rate, LATENCY_ROUND).await?);
+        self.cpu += measure::cpu(*pid)? - before;
+        Ok(())
+    }
+
+    fn report(&self, name: &str) {
+        let all = Latencies(self.rounds.iter().flat_map(|round| round.0.clone()).collect());
+        let usual_p99 = median(self.rounds.iter().map(|round| round.percentile_ms(99)));
+        let cpu = self.cpu.as_secs_f64() * 1e6 / all.0.len() as f64;
+        report(format!("paced: {name}"), format!("{all}; the median round's p99 {usual_p99:.2} ms; CPU {cpu:.0} µs"));
+    }
 }
