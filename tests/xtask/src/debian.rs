@@ -28,6 +28,9 @@ const PACKAGES: [(&str, &str); 10] = [
     ("prometheus", "promtool"),
 ];
 
+/// The packages that Debian would start at the next boot.
+const SERVICES: [&str; 3] = ["containerd", "docker-registry", "prometheus"];
+
 /// Installs the missing packages if it can. Otherwise the testbed says what it has to leave out.
 pub fn install() -> Result<()> {
     let missing: Vec<_> = PACKAGES.iter().filter(|(_, program)| !is_usable(program)).map(|(name, _)| *name).collect();
@@ -43,8 +46,13 @@ pub fn install() -> Result<()> {
     run(Command::new("apt-get").arg("update"))?;
     run(Command::new("apt-get")
         .args(["install", "--yes", "--no-install-recommends"])
-        .args(missing)
-        .env("DEBIAN_FRONTEND", "noninteractive"))
+        .args(&missing)
+        .env("DEBIAN_FRONTEND", "noninteractive"))?;
+    let services = Vec::from_iter(SERVICES.iter().filter(|service| missing.contains(service)));
+    if services.is_empty() || find_on_path("systemctl").is_none() {
+        return Ok(());
+    }
+    run(Command::new("systemctl").arg("disable").args(services))
 }
 
 fn is_usable(program: &str) -> bool {

@@ -6,7 +6,7 @@
 mod archive;
 
 use std::{
-    env, fs,
+    fs,
     path::{Path, PathBuf},
 };
 
@@ -15,17 +15,17 @@ use sha2::{Digest, Sha256};
 
 use self::archive::{Image, PARTS};
 use crate::{
-    command::{WORKSPACE, cargo, run},
+    command::{WORKSPACE, run},
     manifests::helm,
+    release,
 };
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
-const TARGET: &str = "x86_64-unknown-linux-gnu";
 const BINARIES: [&str; 4] = ["gatefold-agent", "gatefold-controller", "gatefold-webhook", "kubectl-fpga"];
 
 /// Replaces `dist` in the checkout.
 pub fn write(binaries: Option<PathBuf>) -> Result<()> {
-    let binaries = binaries.map_or_else(build, Ok)?;
+    let binaries = binaries.map_or_else(|| release::build(&BINARIES), Ok)?;
     // Put together on the side, so that a failure leaves no half of a release.
     let workspace = fs::canonicalize(WORKSPACE)?;
     let draft = tempfile::Builder::new().prefix(".dist-").tempdir_in(&workspace)?;
@@ -48,18 +48,6 @@ pub fn write(binaries: Option<PathBuf>) -> Result<()> {
     fs::rename(&folder, &dist)?;
     eprintln!("Wrote {}", dist.display());
     Ok(())
-}
-
-/// Returns the folder that holds the binaries.
-fn build() -> Result<PathBuf> {
-    let packages = BINARIES.iter().flat_map(|name| ["--package", name]);
-    // With --target, the flag spares build scripts and macros, which cannot be static.
-    run(cargo("build")
-        .args(["--locked", "--release", "--target", TARGET])
-        .args(packages)
-        .env("CARGO_ENCODED_RUSTFLAGS", "-Ctarget-feature=+crt-static"))?;
-    let xtask = env::current_exe()?;
-    Ok(xtask.ancestors().nth(2).context("cannot find the target folder")?.join(TARGET).join("release"))
 }
 
 /// In the form that `sha256sum --check` reads.
