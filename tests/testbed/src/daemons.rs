@@ -201,7 +201,8 @@ impl Gatefold {
         let mut flags = client_flags(&self.controllers, &self.pki.ca, &token_file);
         flags.extend([
             format!("--mode={mode}"),
-            format!("--node-name={node}"),
+            // As Intel's manifests spell it. The chart's pods have two dashes.
+            format!("-node-name={node}"),
             format!("--host-root={}", host_root.display()),
             format!("--state-dir={home}/state"),
             format!("--device-plugin-dir={kubelet}/device-plugins"),
@@ -360,11 +361,12 @@ fn client_flags(controllers: &Service, ca: &str, token_file: &str) -> Vec<String
 
 fn controller_flags(system: &Kubectl, pki: &Pki, address: SocketAddr) -> Vec<String> {
     vec![
-        format!("--kubeconfig={}", system.kubeconfig),
+        // These two as Intel's manifests spell them.
+        "-leader-elect".into(),
+        format!("-kubeconfig={}", system.kubeconfig),
         format!("--namespace={SYSTEM_NAMESPACE}"),
         format!("--listen={address}"),
         format!("--cert-dir={}", pki.folder),
-        "--leader-elect".into(),
     ]
 }
 

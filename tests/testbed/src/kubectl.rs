@@ -7,6 +7,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use crate::{
+    expect::mentions,
     process,
     rest::{self, Rest},
     wait::{eventually, eventually_eq},
@@ -176,6 +177,18 @@ impl Kubectl {
         eventually(&format!("{what} to be {name}"), || {
             let object = self.get(what)?;
             ensure!(condition(&object, name)["status"] == "True", "the condition is {}", condition(&object, name));
+            Ok(object)
+        })
+    }
+
+    /// Waits for a condition to give `reason` for the object's current spec, with `words` in its message.
+    pub fn wait_for_reason(&self, what: &str, name: &str, reason: &str, words: &[&str]) -> Result<Value> {
+        eventually(&format!("{name} of {what} to say {reason}"), || {
+            let object = self.get(what)?;
+            let found = condition(&object, name);
+            let is_current = found["observedGeneration"] == object["metadata"]["generation"];
+            ensure!(is_current && found["reason"] == reason, "the condition is {found}");
+            mentions(found["message"].as_str().unwrap_or_default(), words)?;
             Ok(object)
         })
     }

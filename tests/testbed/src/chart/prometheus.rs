@@ -14,11 +14,11 @@ pub struct Prometheus {
 }
 
 impl Prometheus {
-    /// Scrapes what the chart's PodMonitor selects, and evaluates its rules, every second.
+    /// Scrapes what the chart's PodMonitor selects, and evaluates its rules. The interval is also a scrape's timeout.
     pub fn start(release: &Release) -> Result<Self> {
         let (sandbox, address) = (&release.bed.sandbox, net::free_address()?);
         let config = json!({
-            "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
+            "global": {"scrape_interval": "3s", "evaluation_interval": "1s"},
             "rule_files": [release.rule_file()?],
             "scrape_configs": [scrape_job(release)?],
         });

@@ -49,19 +49,6 @@ pub const SUITE: Suite = Suite {
     ],
 };
 
-/// Waits for a condition to have a reason, and returns its message.
-fn wait_for_reason(bed: &Testbed, name: &str, kind: &str, reason: &str) -> Result<String> {
-    eventually(&format!("{kind} of {name} to be {reason}"), || {
-        let object = bed.kube.get(&format!("bitstream/{name}"))?;
-        let found = condition(&object, kind);
-        ensure!(
-            found["reason"] == reason && found["observedGeneration"] == object["metadata"]["generation"],
-            "{found}"
-        );
-        Ok(found["message"].as_str().unwrap_or_default().to_owned())
-    })
-}
-
 fn status_once_ready(bed: &Testbed, name: &str) -> Result<Value> {
     Ok(bed.kube.wait_for_condition(&format!("bitstream/{name}"), "Ready")?["status"].take())
 }
@@ -120,7 +107,7 @@ fn what_is_no_good_bitstream_says_why(bed: &Testbed) -> Result<()> {
     ];
     bed.kube.apply(&list(cases.map(|(tag, ..)| registry.bitstream(tag, &format!("bad:{tag}"), json!({})))))?;
     for (name, reason, cause) in cases {
-        mentions(&wait_for_reason(bed, name, "Ready", reason)?, &[cause])?;
+        bed.kube.wait_for_reason(&format!("bitstream/{name}"), "Ready", reason, &[cause])?;
         mentions(&bed.kube.refusal(&Pod::requesting("user", &format!("gatefold.dev/{name}")))?, &["denied", name])?;
     }
     let controller = &bed.gatefold()?.controllers.replicas[0];
@@ -136,14 +123,14 @@ fn a_private_registry_needs_its_ca_and_the_right_login(bed: &Testbed) -> Result<
     registry.push("nlb3:1", &file, &[])?;
     let object = |name, more| registry.bitstream(name, "nlb3:1", more);
     bed.kube.apply(&object("nlb3", json!({"interval": "1s"})))?;
-    wait_for_reason(bed, "nlb3", "Ready", "SecretNotFound")?;
+    bed.kube.wait_for_reason("bitstream/nlb3", "Ready", "SecretNotFound", &[])?;
 
     registry.apply_secrets(&bed.kube, &format!("{PASSWORD}-staple"))?;
     bed.kube.apply(&object("no-ca", json!({"caSecretRef": null})))?;
     bed.kube.apply(&object("no-login", json!({"pullSecretRef": null})))?;
-    mentions(&wait_for_reason(bed, "no-ca", "Ready", "Unreachable")?, &["unknown CA"])?;
-    mentions(&wait_for_reason(bed, "no-login", "Ready", "Unauthorized")?, &["there is no login"])?;
-    mentions(&wait_for_reason(bed, "nlb3", "Ready", "Unauthorized")?, &["to the login given"])?;
+    bed.kube.wait_for_reason("bitstream/no-ca", "Ready", "Unreachable", &["unknown CA"])?;
+    bed.kube.wait_for_reason("bitstream/no-login", "Ready", "Unauthorized", &["there is no login"])?;
+    bed.kube.wait_for_reason("bitstream/nlb3", "Ready", "Unauthorized", &["to the login given"])?;
 
     registry.apply_secrets(&bed.kube, PASSWORD)?;
     wait_for_pin(&bed.kube, "nlb3", &file)?;
@@ -171,12 +158,12 @@ fn a_failed_refresh_and_a_suspension_keep_the_last_good_file(bed: &Testbed) -> R
     let pinned = status_once_ready(bed, "nlb3")?["resolvedImage"].take();
 
     registry.kill()?;
-    wait_for_reason(bed, "nlb3", "Fetched", "Unreachable")?;
+    bed.kube.wait_for_reason("bitstream/nlb3", "Fetched", "Unreachable", &[])?;
     assert_eq!(status_once_ready(bed, "nlb3")?["digest"], digest(&old));
     wait_for_pin(&bed.kube, "nlb3", &old)?;
 
     apply(true)?;
-    wait_for_reason(bed, "nlb3", "Fetched", "Suspended")?;
+    bed.kube.wait_for_reason("bitstream/nlb3", "Fetched", "Suspended", &[])?;
     let controller = &bed.gatefold()?.controllers.replicas[0];
     controller.wait_for_metric("gatefold_controller_bitstreams", &[("suspended", "true")], 1.0)?;
     registry.restart()?;
@@ -304,7 +291,7 @@ fn the_charts_controller_reads_a_secret_only_once_the_namespace_lets_it(bed: &Te
     registry.push("nlb3:1", &build("private"), &[])?;
     registry.apply_secrets(&bed.kube, PASSWORD)?;
     bed.kube.apply(&registry.bitstream("nlb3", "nlb3:1", json!({"interval": "1s"})))?;
-    mentions(&wait_for_reason(bed, "nlb3", "Ready", "SecretForbidden")?, &["gatefold-pull-secret-reader"])?;
+    bed.kube.wait_for_reason("bitstream/nlb3", "Ready", "SecretForbidden", &["gatefold-pull-secret-reader"])?;
     let account = format!("--serviceaccount={SYSTEM_NAMESPACE}:gatefold-controller");
     bed.kube.run(&["create", "rolebinding", "gatefold", "--clusterrole=gatefold-pull-secret-reader", &account])?;
     assert_eq!(status_once_ready(bed, "nlb3")?["digest"], digest(&build("private")));

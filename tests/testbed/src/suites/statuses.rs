@@ -1,13 +1,12 @@
 //! What the controller says about mappings and nodes, and what it tells each agent.
 
 use anyhow::Result;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::{
     Testbed, checkout,
     cluster::{Level, NODE},
     daemons::Replicas,
-    expect::mentions,
     ids::{ARRIA10, ARRIA10_DCP10, NLB0, NLB0_RESOURCE, NLB3, REGION_RESOURCE, SLOTS},
     kubectl::condition,
     manifest::{Pod, function, list, region},
@@ -31,13 +30,6 @@ pub const SUITE: Suite = Suite {
         an_agent_gets_only_the_mappings_of_its_cards,
     ],
 };
-
-fn wait_for_reason(bed: &Testbed, what: &str, reason: &str) -> Result<Value> {
-    let ready = || Ok(condition(&bed.kube.get(what)?, "Ready").clone());
-    eventually_eq(&format!("the reason of {what}"), reason, || Ok(ready()?["reason"].take()))?;
-    ready()
-}
-
 fn a_mapping_shows_its_resource_quota_key_and_devices(bed: &Testbed) -> Result<()> {
     bed.map_preprogrammed("nlb0", NLB0)?;
     let status = &bed.kube.wait_for_condition("af/nlb0", "Ready")?["status"];
@@ -78,13 +70,12 @@ fn both_modes_and_two_interfaces_share_a_cluster(bed: &Testbed) -> Result<()> {
 fn an_invalid_mapping_says_why_until_it_is_corrected(bed: &Testbed) -> Result<()> {
     // Intel's schema lets this mode through.
     bed.kube.apply(&function("nlb0", ARRIA10, NLB0, "afterwards"))?;
-    let ready = wait_for_reason(bed, "af/nlb0", "Invalid")?;
-    assert_eq!(ready["status"], "False");
-    mentions(&ready["message"].to_string(), &["afterwards", "af or region"])?;
+    let invalid = bed.kube.wait_for_reason("af/nlb0", "Ready", "Invalid", &["afterwards", "af or region"])?;
+    assert_eq!(condition(&invalid, "Ready")["status"], "False");
     bed.kube.refusal(&Pod::requesting("user", "nlb0"))?;
 
     bed.map_preprogrammed("nlb0", NLB0)?;
-    assert_eq!(wait_for_reason(bed, "af/nlb0", "Resolved")?["observedGeneration"], 2);
+    assert_eq!(bed.kube.wait_for_reason("af/nlb0", "Ready", "Resolved", &[])?["metadata"]["generation"], 2);
     bed.kube.admit(&Pod::requesting("user", "nlb0")).map(drop)
 }
 
@@ -93,11 +84,11 @@ fn a_name_stays_with_its_first_owner_and_then_passes_on(bed: &Testbed) -> Result
         || Ok(bed.kube.admit(&Pod::requesting("user", "twin"))?["spec"]["containers"][0]["resources"]["limits"].take());
     bed.map_preprogrammed("twin", NLB0)?;
     bed.kube.apply(&region("twin", ARRIA10))?;
-    mentions(&wait_for_reason(bed, "fpga/twin", "NameClash")?.to_string(), &["AcceleratorFunction twin"])?;
+    bed.kube.wait_for_reason("fpga/twin", "Ready", "NameClash", &["AcceleratorFunction twin"])?;
     assert_eq!(limits()?, json!({NLB0_RESOURCE: "1"}));
 
     bed.kube.delete("af/twin")?;
-    wait_for_reason(bed, "fpga/twin", "Resolved")?;
+    bed.kube.wait_for_reason("fpga/twin", "Ready", "Resolved", &[])?;
     eventually_eq("the name to pass on", json!({REGION_RESOURCE: "1"}), limits)
 }
 
@@ -113,7 +104,7 @@ fn one_undecodable_mapping_among_100_holds_no_other_up(bed: &Testbed) -> Result<
 
     let gatefold = bed.gatefold()?;
     gatefold.webhooks.replicas[0].wait_for_metric("gatefold_webhook_mappings", &[], 99.0)?;
-    mentions(&wait_for_reason(bed, "af/bad", "Invalid")?.to_string(), &["cannot be read", "afuId"])?;
+    bed.kube.wait_for_reason("af/bad", "Ready", "Invalid", &["cannot be read", "afuId"])?;
     // A new controller meets it in a list instead of a watch.
     let controller = &gatefold.controllers.replicas[0];
     controller.terminate()?;
@@ -147,7 +138,7 @@ fn a_node_with_cards_gets_an_inventory_and_a_mode_label(bed: &Testbed) -> Result
     })?;
 
     bed.gatefold()?.set_mode(NODE, "sideways")?;
-    mentions(&wait_for_reason(bed, &format!("fpganode/{NODE}"), "InvalidMode")?.to_string(), &["sideways"])?;
+    bed.kube.wait_for_reason(&format!("fpganode/{NODE}"), "Ready", "InvalidMode", &["sideways"])?;
     bed.wait_for_inventory("/mode", "region")
 }
 

@@ -18,10 +18,10 @@ pub fn one_stored_before_the_policy_waits_for_someone_who_may_approve_it(bed: &T
     let mut early = application([config_map("settings", "red")], json!([]));
     early["metadata"]["annotations"] = json!({"gatefold.dev/approved": "true"});
     eventually("the policy to lapse", || apply_as(bed, "guest", &early))?;
-    wait_for_reason(&bed.kube, APPLICATION, "PolicyMissing", &["gatefold-applications"])?;
+    bed.kube.wait_for_reason(APPLICATION, "Ready", "PolicyMissing", &["gatefold-applications"])?;
 
     install_policy(bed)?;
-    let held = wait_for_reason(&bed.kube, APPLICATION, "NotApproved", &[])?;
+    let held = bed.kube.wait_for_reason(APPLICATION, "Ready", "NotApproved", &[])?;
     assert_eq!(made(&bed.kube, ".kind")?, []);
     let advice = condition(&held, "Ready")["message"].as_str().and_then(|message| message.rsplit(' ').next());
     let approve = ["annotate", "--overwrite", APPLICATION, advice.context("the condition has no message")?];

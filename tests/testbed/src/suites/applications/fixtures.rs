@@ -5,15 +5,14 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 
 use crate::{
     Testbed, checkout,
     daemons::SYSTEM_NAMESPACE,
-    expect::mentions,
-    kubectl::{Kubectl, condition},
+    kubectl::Kubectl,
     manifest::{Container, MAIN, Pod, list},
     wait::{eventually, eventually_eq},
 };
@@ -131,18 +130,6 @@ pub fn config_map(name: &str, colour: &str) -> Value {
 pub fn deploy(kube: &Kubectl, application: &Value) -> Result<()> {
     kube.apply(application)?;
     kube.run(&["wait", "--for=condition=Ready", APPLICATION, "--timeout=60s"]).map(drop)
-}
-
-/// Waits until the `Ready` condition of the latest spec has this reason and these words. Returns the application.
-pub fn wait_for_reason(kube: &Kubectl, what: &str, reason: &str, words: &[&str]) -> Result<Value> {
-    eventually(&format!("{what} to say {reason}"), || {
-        let application = kube.get(what)?;
-        let ready = condition(&application, "Ready");
-        let is_current = ready["observedGeneration"] == application["metadata"]["generation"];
-        ensure!(is_current && ready["reason"] == reason, "the condition is {ready}");
-        mentions(ready["message"].as_str().unwrap_or_default(), words)?;
-        Ok(application)
-    })
 }
 
 /// `Kind/name` and a field, for each object that an application has made.

@@ -61,14 +61,24 @@ pub fn the_application_follows_its_node_from_an_af_pool_to_a_region_pool(bed: &T
     bed.kube.apply(&application([deployment_of(pod, Some(1))], pools))?;
     let first = eventually("a pod in the af pool", || running_pod(bed, "a"))?;
     assert_eq!(bed.function_found(&first)?, NLB0);
-    wait_for_reason(&bed.kube, APPLICATION, "Progressing", &["Deployment web-b: 0 of 1 replicas are available"])?;
+    bed.kube.wait_for_reason(
+        APPLICATION,
+        "Ready",
+        "Progressing",
+        &["Deployment web-b: 0 of 1 replicas are available"],
+    )?;
 
     bed.kube.run(&["label", "--overwrite", "node", NODE, "use=flexible"])?;
     wait_until_gone(bed, &first)?;
     let second = eventually("a pod in the region pool", || running_pod(bed, "b"))?;
     assert_eq!(bed.function_found(&second)?, NLB3);
     bed.kube.wait_for_field(APPLICATION, "/status/objects/1/state", "Available")?;
-    wait_for_reason(&bed.kube, APPLICATION, "Progressing", &["Deployment web-a: 0 of 1 replicas are available"])?;
+    bed.kube.wait_for_reason(
+        APPLICATION,
+        "Ready",
+        "Progressing",
+        &["Deployment web-a: 0 of 1 replicas are available"],
+    )?;
     bed.kube.run(&["label", "node", NODE, "use-"]).map(drop)
 }
 
@@ -129,7 +139,7 @@ pub fn an_unchanged_cluster_sees_no_write(bed: &Testbed) -> Result<()> {
     invalid["metadata"]["name"] = "invalid".into();
     invalid["spec"]["manifests"][0]["data"] = json!({"a a": "", "b b": "", "c c": "", "d d": ""});
     kube.apply(&invalid)?;
-    wait_for_reason(kube, "fpgaapplication/invalid", "Failed", &["a valid config key"])?;
+    kube.wait_for_reason("fpgaapplication/invalid", "Ready", "Failed", &["a valid config key"])?;
 
     let versions = || {
         let kinds = "gatefold,configmaps,deployments,services,secrets";

@@ -39,7 +39,7 @@ pub fn replicas_are_left_to_an_autoscaler_unless_given(bed: &Testbed) -> Result<
     let (_fleet, kube) = (prepare(bed)?, &bed.kube);
     let replicas_after = |overrides: Value| {
         kube.apply(&application([deployment(None)], json!([{"name": "a", "overrides": overrides}])))?;
-        wait_for_reason(kube, APPLICATION, "Progressing", &["Deployment web-a"])?;
+        kube.wait_for_reason(APPLICATION, "Ready", "Progressing", &["Deployment web-a"])?;
         anyhow::Ok(kube.get("deployment/web-a")?["spec"]["replicas"].take())
     };
     let scale = || kube.run(&["scale", "deployment/web-a", "--replicas=3"]);
@@ -71,7 +71,7 @@ pub fn pruning_goes_by_identity_and_waits_while_anything_fails(bed: &Testbed) ->
     ] {
         // Another object is still kept up to date.
         kube.apply(&application([web.clone(), config_map("settings", cause)], pools))?;
-        wait_for_reason(kube, APPLICATION, "Failed", &[cause])?;
+        kube.wait_for_reason(APPLICATION, "Ready", "Failed", &[cause])?;
         assert_eq!(identities()?, before);
         assert_eq!(kube.get("configmap/settings")?["data"]["colour"], cause);
     }
@@ -82,7 +82,7 @@ pub fn pruning_goes_by_identity_and_waits_while_anything_fails(bed: &Testbed) ->
     wait_until_made(kube, &["ConfigMap/settings", "Deployment/web-c"])?;
     assert_eq!(identities()?[0], before[0]);
     kube.delete("fpgapool/c")?;
-    wait_for_reason(kube, APPLICATION, "Failed", &["there is no FpgaPool named c"])?;
+    kube.wait_for_reason(APPLICATION, "Ready", "Failed", &["there is no FpgaPool named c"])?;
     wait_until_made(kube, &["ConfigMap/settings", "Deployment/web-c"])
 }
 
@@ -98,7 +98,7 @@ pub fn a_foreign_object_is_neither_taken_over_nor_pruned(bed: &Testbed) -> Resul
     fails_with(kube.apply(&foreign), &["the object has been modified"])?;
 
     kube.apply(&application([config_map("theirs", "red")], json!([])))?;
-    wait_for_reason(kube, APPLICATION, "Failed", &["ConfigMap theirs", "does not belong to this application"])?;
+    kube.wait_for_reason(APPLICATION, "Ready", "Failed", &["ConfigMap theirs", "does not belong to this application"])?;
     deploy(kube, &application([config_map("ours", "red")], json!([])))?;
     assert_eq!(kube.get("configmap/theirs")?, before);
     Ok(())
@@ -111,6 +111,11 @@ pub fn an_undecodable_application_holds_up_no_other(bed: &Testbed) -> Result<()>
     let mut odd = application([deployment(Some(0))], json!([{"name": "a", "overrides": overrides}]));
     odd["metadata"]["name"] = "odd".into();
     kube.apply(&odd)?;
-    wait_for_reason(kube, "fpgaapplication/odd", "Invalid", &["spec.pools[0].overrides.resources[0].limits.memory"])?;
+    kube.wait_for_reason(
+        "fpgaapplication/odd",
+        "Ready",
+        "Invalid",
+        &["spec.pools[0].overrides.resources[0].limits.memory"],
+    )?;
     deploy(kube, &application([service()], json!([])))
 }

@@ -1,17 +1,18 @@
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use super::{install_policies, object, refused_with};
+use super::{install_policies, object};
 use crate::{
     bitstream::Gbs,
     checkout,
     cluster::NODE,
+    expect::fails_with,
     ids::*,
-    kubectl::{Kubectl, condition},
+    kubectl::Kubectl,
     manifest::{Container, MAIN, Pod, function, list, region},
     simulator::CardSpec,
     testbed::Testbed,
-    wait::{eventually, eventually_eq},
+    wait::eventually,
 };
 
 fn catalog(name: &str, source: &Kubectl) -> Value {
@@ -21,12 +22,6 @@ fn catalog(name: &str, source: &Kubectl) -> Value {
 fn binding(catalog: &str) -> Value {
     object("FpgaCatalogBinding", catalog, json!({"catalog": catalog}))
 }
-
-fn wait_for_reason(kube: &Kubectl, catalog: &str, reason: &str) -> Result<()> {
-    let binding = format!("fpgacatalogbinding/{catalog}");
-    eventually_eq(&binding, reason, || Ok(condition(&kube.get(&binding)?, "Ready")["reason"].clone()))
-}
-
 pub fn the_example_onboards_a_team_whose_pod_is_programmed_from_the_catalog(bed: &Testbed) -> Result<()> {
     install_policies(bed)?;
     let card = bed.cards()?.plug(CardSpec::dfl(SLOTS[0]))?;
@@ -43,11 +38,11 @@ pub fn the_example_onboards_a_team_whose_pod_is_programmed_from_the_catalog(bed:
     eventually("the quota to be counted", || team.admit(&Pod::requesting("user", "nlb3")))?;
     team.start(&Pod::requesting("user", "nlb3"))?;
     assert_eq!(card.port(0)?.afu, NLB3);
-    refused_with(team.admit(&Pod::requesting("other", "draft")), &["no mapping has this name", "nlb3"])?;
-    refused_with(team.admit(&Pod::new("big").container(Container::new(MAIN).limit("nlb3", 2))), &["exceeded quota"])?;
-    refused_with(bed.kube.admit(&Pod::requesting("unbound", "nlb3")), &["no mapping has this name"])?;
+    fails_with(team.admit(&Pod::requesting("other", "draft")), &["no mapping has this name", "nlb3"])?;
+    fails_with(team.admit(&Pod::new("big").container(Container::new(MAIN).limit("nlb3", 2))), &["exceeded quota"])?;
+    fails_with(bed.kube.admit(&Pod::requesting("unbound", "nlb3")), &["no mapping has this name"])?;
 
-    let is_withdrawn = || refused_with(team.admit(&Pod::requesting("next", "nlb3")), &["no mapping has this name"]);
+    let is_withdrawn = || fails_with(team.admit(&Pod::requesting("next", "nlb3")), &["no mapping has this name"]);
     library.run(&["label", "af/nlb3", "tier-"])?;
     eventually("relabelling to withdraw access", is_withdrawn)?;
     library.run(&["label", "af/nlb3", "tier=approved"])?;
@@ -63,14 +58,14 @@ pub fn the_example_onboards_a_team_whose_pod_is_programmed_from_the_catalog(bed:
         )
     };
     eventually("the policy", || {
-        refused_with(as_lead(&binding("secret")), &["lead needs the verb bind on fpgacatalogs/secret"])
+        fails_with(as_lead(&binding("secret")), &["lead needs the verb bind on fpgacatalogs/secret"])
     })?;
     as_lead(&binding("approved"))?;
     team.apply(&binding("approved"))?;
     let retargeted = object("FpgaCatalogBinding", "approved", json!({"catalog": "secret"}));
-    refused_with(as_lead(&retargeted), &["cannot be pointed at another"])?;
+    fails_with(as_lead(&retargeted), &["cannot be pointed at another"])?;
     team.run(&["delete", "pod/user", "fpgacatalog/approved"])?;
-    wait_for_reason(&team, "approved", "CatalogNotFound")
+    team.wait_for_reason("fpgacatalogbinding/approved", "Ready", "CatalogNotFound", &[]).map(drop)
 }
 
 pub fn an_own_mapping_wins_and_catalogs_that_differ_are_ambiguous(bed: &Testbed) -> Result<()> {
@@ -81,8 +76,10 @@ pub fn an_own_mapping_wins_and_catalogs_that_differ_are_ambiguous(bed: &Testbed)
         source.apply(&list([function("filter", ARRIA10, afu, "af"), alias, catalog(name, &source)]))?;
         kube.apply(&binding(name))?;
     }
-    ["east", "west"].iter().try_for_each(|name| wait_for_reason(kube, name, "Ambiguous"))?;
-    refused_with(kube.admit(&Pod::requesting("user", "filter")), &["ambiguous", "east and west"])?;
+    for binding in ["fpgacatalogbinding/east", "fpgacatalogbinding/west"] {
+        kube.wait_for_reason(binding, "Ready", "Ambiguous", &[])?;
+    }
+    fails_with(kube.admit(&Pod::requesting("user", "filter")), &["ambiguous", "east and west"])?;
     let limits = |name| {
         anyhow::Ok(kube.admit(&Pod::requesting("user", name))?["spec"]["containers"][0]["resources"]["limits"].take())
     };
@@ -92,7 +89,9 @@ pub fn an_own_mapping_wins_and_catalogs_that_differ_are_ambiguous(bed: &Testbed)
 
     kube.apply(&region("filter", ARRIA10))?;
     assert_eq!(limits("filter")?, json!({REGION_RESOURCE: "1"}));
-    ["east", "west"].iter().try_for_each(|name| wait_for_reason(kube, name, "Bound"))?;
+    for binding in ["fpgacatalogbinding/east", "fpgacatalogbinding/west"] {
+        kube.wait_for_reason(binding, "Ready", "Bound", &[])?;
+    }
     kube.run(&["delete", "fpgacatalogs", "east", "west"]).map(drop)
 }
 

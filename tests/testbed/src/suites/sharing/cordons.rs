@@ -1,9 +1,10 @@
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
-use super::{install_policies, refused_with};
+use super::install_policies;
 use crate::{
     cluster::NODE,
+    expect::fails_with,
     ids::*,
     manifest::{MAIN, Pod, function},
     simulator::CardSpec,
@@ -36,7 +37,7 @@ pub fn cordons_need_their_verb_and_the_server_owns_their_time(bed: &Testbed) -> 
     let needs_verb = &["editor needs the verb cordon on fpganodes/rack-7"];
 
     eventually("the policy and the webhook", || {
-        refused_with(set_cordons(bed, node, cordon("fan"), &["--as=editor", "--dry-run=server"]), needs_verb)?;
+        fails_with(set_cordons(bed, node, cordon("fan"), &["--as=editor", "--dry-run=server"]), needs_verb)?;
         ensure!(set_cordons(bed, node, cordon("fan"), &["--as=operator", "--dry-run=server"])?[0]["since"] != FORGED);
         Ok(())
     })?;
@@ -44,17 +45,17 @@ pub fn cordons_need_their_verb_and_the_server_owns_their_time(bed: &Testbed) -> 
     assert!(since.as_str().is_some_and(|since| since > "2025"), "{since}");
     assert_eq!(set_cordons(bed, node, cordon("new fan"), &["--as=operator"])?[0]["since"], since);
 
-    refused_with(set_cordons(bed, node, json!([]), &["--as=editor"]), needs_verb)?;
-    refused_with(kube.run(&["delete", "fpganode", node, "--as=editor"]), needs_verb)?;
+    fails_with(set_cordons(bed, node, json!([]), &["--as=editor"]), needs_verb)?;
+    fails_with(kube.run(&["delete", "fpganode", node, "--as=editor"]), needs_verb)?;
     let orphan = r#"--patch=[{"op": "replace", "path": "/metadata/ownerReferences/0/uid", "value": "none"}]"#;
-    refused_with(kube.run(&["patch", "fpganode", node, "--type=json", orphan, "--as=editor"]), needs_verb)?;
+    fails_with(kube.run(&["patch", "fpganode", node, "--type=json", orphan, "--as=editor"]), needs_verb)?;
     kube.run(&["label", "fpganode", node, "rack=7", "--as=editor"])?;
     set_cordons(bed, node, json!([]), &["--as=operator"])?;
     set_cordons(bed, node, cordon("retired"), &["--as=operator"])?;
 
     kube.delete(&format!("node/{node}"))?;
     eventually("the FpgaNode to go with its Node", || {
-        refused_with(kube.get(&format!("fpganode/{node}")), &["not found"])
+        fails_with(kube.get(&format!("fpganode/{node}")), &["not found"])
     })?;
     kube.run(&["delete", "clusterrolebindings,clusterroles", "editor", "operator"]).map(drop)
 }

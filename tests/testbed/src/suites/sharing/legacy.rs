@@ -3,10 +3,11 @@ use std::net::SocketAddr;
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use super::{aim, from_chart, refused_with};
+use super::{aim, from_chart};
 use crate::{
     bitstream::Gbs,
     cluster::NODE,
+    expect::fails_with,
     ids::*,
     manifest::{MAIN, Pod, function, list},
     net::free_address,
@@ -83,7 +84,7 @@ pub fn round_trips_lose_nothing_and_v2_outlives_the_webhook(bed: &Testbed) -> Re
     kube.wait_for_field("af/unused-old", "/status/resource", NLB0_RESOURCE)?;
 
     gatefold.webhooks.kill_all()?;
-    eventually("v1 to fail", || refused_with(kube.get(&format!("{V1_FUNCTIONS}/modern")), &["conversion webhook"]))?;
+    eventually("v1 to fail", || fails_with(kube.get(&format!("{V1_FUNCTIONS}/modern")), &["conversion webhook"]))?;
     kube.apply(&function("newer", ARRIA10, NLB0, "af"))?;
     kube.wait_for_condition("af/newer", "Ready")?;
     kube.run(&["patch", "af/unused-old", "--type=merge", &format!("--patch={}", json!({"spec": {"afuId": NLB3}}))])?;

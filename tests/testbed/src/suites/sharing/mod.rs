@@ -7,7 +7,7 @@ mod validation;
 
 use std::net::SocketAddr;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use serde_json::{Value, json};
 
 use self::{catalogs::*, cordons::*, legacy::*, validation::*};
@@ -67,13 +67,4 @@ fn install_policies(bed: &Testbed) -> Result<()> {
 
 fn object(kind: &str, name: &str, spec: Value) -> Value {
     json!({"apiVersion": "gatefold.dev/v1alpha1", "kind": kind, "metadata": {"name": name}, "spec": spec})
-}
-
-fn refused_with<T: std::fmt::Debug>(result: Result<T>, causes: &[&str]) -> Result<()> {
-    let said = result.map_or_else(|error| format!("{error:#}"), |value| format!("it was accepted: {value:?}"));
-    ensure!(
-        !said.starts_with("it was accepted") && causes.iter().all(|cause| said.contains(cause)),
-        "expected {causes:?}: {said}"
-    );
-    Ok(())
 }

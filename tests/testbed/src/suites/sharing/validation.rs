@@ -1,8 +1,8 @@
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use super::{object, refused_with};
-use crate::{ids::*, testbed::Testbed};
+use super::object;
+use crate::{expect::fails_with, ids::*, testbed::Testbed};
 
 pub fn every_problem_of_an_object_is_named_when_it_is_applied(bed: &Testbed) -> Result<()> {
     let apply = |object: Value| {
@@ -54,7 +54,7 @@ pub fn every_problem_of_an_object_is_named_when_it_is_applied(bed: &Testbed) -> 
         ),
         ("FpgaNode", "x", json!({"cordons": twice}), &["spec.cordons[0].pciAddress", "Duplicate value"]),
     ] {
-        refused_with(apply(object(kind, name, spec)), causes)?;
+        fails_with(apply(object(kind, name, spec)), causes)?;
     }
     let defaulted: Value =
         serde_json::from_str(&apply(object("Bitstream", "x", json!({"image": "a.test:5000/b/c:1.2"})))?)?;
