@@ -7,9 +7,9 @@ use futures::{StreamExt, stream};
 use gatefold_bitstream::cache::{Cache, Cached};
 use gatefold_model::{id::Digest, ledger::Holder};
 use gatefold_service::{backoff::Backoff, client::describe, metrics::Metrics, watch::send_if_different};
-use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
+use prometheus_client::metrics::histogram::exponential_buckets;
 use tokio::time::timeout;
-use tracing::{info, warn};
+use tracing::warn;
 
 use crate::{node::Node, settings::Settings, uplink::Uplink};
 
@@ -19,7 +19,6 @@ pub struct Delivery {
     cache: Cache,
     node: Arc<Node>,
     uplink: Uplink,
-    durations: Histogram,
 }
 
 impl Delivery {
@@ -32,7 +31,8 @@ impl Delivery {
         metrics.observe_count("agent_cache_misses", "Bitstreams that needed a download", move || misses.stats().misses);
         let buckets = exponential_buckets(0.125, 2.0, 12);
         let durations = metrics.histogram("agent_pull_duration_seconds", "The time to download a bitstream", buckets);
-        Ok(Self { cache, node, uplink, durations })
+        cache.observe_pulls(move |took| durations.observe(took.as_secs_f64()));
+        Ok(Self { cache, node, uplink })
     }
 
     pub fn has(&self, digest: Digest) -> bool {
@@ -79,12 +79,7 @@ impl Delivery {
     async fn fetch(&self, digest: Digest, holder: Option<&Holder>) -> Result<Cached, gatefold_bitstream::cache::Error> {
         let (uplink, holder) = (self.uplink.clone(), holder.cloned());
         let source = async move { uplink.source(digest, holder).await.map_err(|error| describe(&error)) };
-        let cached = self.cache.get(digest, source).await?;
-        if let Some(took) = cached.pull_time() {
-            self.durations.observe(took.as_secs_f64());
-            info!(%digest, ?took, "downloaded a bitstream");
-        }
-        Ok(cached)
+        self.cache.get(digest, source).await
     }
 
     /// Shields what containers need for a restart from eviction, and perhaps what the pool is to have.

@@ -59,7 +59,10 @@ struct Shared {
     index: Mutex<Index>,
     /// Only the holder of a digest's turn downloads it.
     turns: Mutex<BTreeMap<Digest, Weak<tokio::sync::Mutex<()>>>>,
+    observers: Mutex<Vec<Observer>>,
 }
+
+type Observer = Box<dyn Fn(Duration) + Send>;
 
 impl Cache {
     /// Takes over what an earlier run left, without reading the files.
@@ -69,7 +72,13 @@ impl Cache {
         let dir = dir.as_ref().join("sha256");
         let index = scan(&dir)
             .map_err(|error| Error::Storage(format!("cannot open the bitstream cache {}: {error}", dir.display())))?;
-        Ok(Self(Arc::new(Shared { dir, max_bytes, index: Mutex::new(index), turns: Mutex::default() })))
+        let (index, turns, observers) = (Mutex::new(index), Mutex::default(), Mutex::default());
+        Ok(Self(Arc::new(Shared { dir, max_bytes, index, turns, observers })))
+    }
+
+    /// Tells `observer` how long each download took, even one whose caller has given up, as it may on the slowest.
+    pub fn observe_pulls(&self, observer: impl Fn(Duration) + Send + 'static) {
+        self.0.observers.lock().push(Box::new(observer));
     }
 
     /// Returns the file, downloading it if need be. `source` is polled only then.
@@ -165,8 +174,10 @@ impl Cache {
         let (registry, cache, began) = (Registry::new(access)?, self.clone(), Instant::now());
         let room = spawn_blocking(move || cache.make_room(digest, size)).await.map_err(interrupted)??;
         registry.download(&reference, digest, size, &room.partial).await?;
-        let cached = spawn_blocking(move || room.commit(began.elapsed())).await.map_err(interrupted)??;
-        tracing::info!(%reference, %digest, size, "cached a bitstream");
+        let took = began.elapsed();
+        let cached = spawn_blocking(move || room.commit(took)).await.map_err(interrupted)??;
+        self.0.observers.lock().iter().for_each(|observe| observe(took));
+        tracing::info!(%reference, %digest, size, ?took, "cached a bitstream");
         Ok(cached)
     }
 

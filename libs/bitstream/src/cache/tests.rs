@@ -1,7 +1,7 @@
 use futures::{FutureExt, future::join_all};
 use sha2::{Digest as _, Sha256};
 use tempfile::TempDir;
-use tokio::sync::oneshot;
+use tokio::sync::{mpsc, oneshot};
 
 use super::*;
 use crate::registry::fake::{Answer, Server, answer, plain};
@@ -63,12 +63,16 @@ async fn a_waiter_whose_leader_failed_uses_its_own_source() {
 }
 
 #[tokio::test]
-async fn a_download_outlives_the_caller_that_began_it() {
+async fn a_download_outlives_the_caller_that_began_it_and_is_still_timed() {
     let rig = Rig::new(10).await;
+    let (observed, mut times) = mpsc::unbounded_channel();
+    rig.cache.observe_pulls(move |took| observed.send(took).unwrap());
     let (send, receive) = oneshot::channel();
     assert!(rig.cache.get(digest(1), async { Ok(receive.await.unwrap()) }).now_or_never().is_none());
     send.send(source(&rig.server)).unwrap();
     rig.cache.get(digest(1), async { Err("asked".into()) }).await.unwrap();
+    assert!(tokio::time::timeout(SOURCE_TIMEOUT, times.recv()).await.unwrap().unwrap() > Duration::ZERO);
+    assert!(times.is_empty());
 }
 
 #[tokio::test]
