@@ -2,6 +2,7 @@
 
 mod admissions;
 mod prometheus;
+pub mod templates;
 
 use std::{env, fs, net::SocketAddr, path::PathBuf, sync::Once, thread::sleep, time::Duration};
 

@@ -13,7 +13,7 @@ use super::delivery::{build, wait_for_pin};
 use crate::{
     Testbed,
     bitstream::Gbs,
-    checkout,
+    chart::templates,
     cluster::{Level, NODE},
     daemons::{Replicas, SYSTEM_NAMESPACE},
     expect::{fails_with, mentions},
@@ -275,11 +275,7 @@ fn a_node_is_told_the_login_only_while_its_pool_must_fetch_the_file(bed: &Testbe
 
 fn the_charts_controller_reads_a_secret_only_once_the_namespace_lets_it(bed: &Testbed) -> Result<()> {
     let (gatefold, system) = (bed.gatefold()?, bed.kube.in_namespace(SYSTEM_NAMESPACE));
-    let chart = checkout("deploy/chart").display().to_string();
-    let only =
-        ["accounts", "controller-roles", "client-roles"].map(|name| format!("--show-only=templates/{name}.yaml"));
-    let roles = system.helm(&["template", "gatefold", &chart, &only[0], &only[1], &only[2]])?;
-    system.run_with_input(&["apply", "--filename=-"], &roles)?;
+    templates::apply(bed, &["accounts.yaml", "controller-roles.yaml", "client-roles.yaml"], &[])?;
     let mut config: Value = serde_json::from_slice(&fs::read(&system.kubeconfig)?)?;
     config["users"][0]["user"]["token"] = system.run(&["create", "token", "gatefold-controller"])?.trim().into();
     let kubeconfig = format!("--kubeconfig={}", bed.sandbox.write("controller.kubeconfig", config.to_string())?);

@@ -10,8 +10,8 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 
 use crate::{
-    Testbed, checkout,
-    daemons::SYSTEM_NAMESPACE,
+    Testbed,
+    chart::templates,
     kubectl::Kubectl,
     manifest::{Container, MAIN, Pod, list},
     wait::{eventually, eventually_eq},
@@ -83,13 +83,8 @@ pub fn remove_policy(bed: &Testbed) -> Result<()> {
     bed.kube.run(&["delete", POLICY, BINDING, "--ignore-not-found"]).map(drop)
 }
 
-pub fn apply_from_chart(bed: &Testbed, templates: &[&str]) -> Result<()> {
-    let system = bed.kube.in_namespace(SYSTEM_NAMESPACE);
-    let chart = checkout("deploy/chart").display().to_string();
-    let only: Vec<_> = templates.iter().map(|file| format!("--show-only=templates/{file}")).collect();
-    let mut args = vec!["template", "gatefold", &chart, "--set=applications.enabled=true"];
-    args.extend(only.iter().map(String::as_str));
-    system.run_with_input(&["apply", "--filename=-"], &system.helm(&args)?).map(drop)
+pub fn apply_from_chart(bed: &Testbed, files: &[&str]) -> Result<()> {
+    templates::apply(bed, files, &["--set=applications.enabled=true"])
 }
 
 /// The application `shop`.

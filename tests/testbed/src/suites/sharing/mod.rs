@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 
 use self::{catalogs::*, cordons::*, legacy::*, validation::*};
 use crate::{
-    checkout,
+    chart::templates,
     cluster::Level,
     daemons::{Replicas, SYSTEM_NAMESPACE, webhook_configurations},
     runner::Suite,
@@ -41,9 +41,7 @@ pub const SUITE: Suite = Suite {
 
 /// What the chart renders from one template.
 fn from_chart(bed: &Testbed, template: &str, values: &[&str]) -> Result<Vec<Value>> {
-    let (chart, only) = (checkout("deploy/chart").display().to_string(), format!("--show-only=templates/{template}"));
-    let system = bed.kube.in_namespace(SYSTEM_NAMESPACE);
-    let yaml = system.helm(&[&["template", "gatefold", &chart, &only], values].concat())?;
+    let (system, yaml) = (bed.kube.in_namespace(SYSTEM_NAMESPACE), templates::render(bed, &[template], values)?);
     let json = system.run_with_input(&["create", "--dry-run=client", "--output=json", "--filename=-"], &yaml)?;
     Ok(serde_json::Deserializer::from_str(&json).into_iter().collect::<Result<_, _>>()?)
 }
