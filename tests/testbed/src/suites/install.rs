@@ -53,7 +53,7 @@ pub const SUITE: Suite = Suite {
         an_application_gets_an_alveo_card_and_one_from_a_cards_file,
         a_privileged_agent_programs_a_card_for_a_region_pod,
         prometheus_scrapes_every_pod_and_each_fault_raises_its_alert,
-        a_secret_of_the_users_own_is_served_and_reloaded,
+        a_users_own_secret_and_ca_are_replaced_with_no_failed_admission,
         objects_outlast_adoption_an_upgrade_of_the_crds_and_uninstalling,
     ],
 };
@@ -308,33 +308,43 @@ fn a_privileged_agent_programs_a_card_for_a_region_pod(bed: &Testbed) -> Result<
     Ok(())
 }
 
-fn a_secret_of_the_users_own_is_served_and_reloaded(bed: &Testbed) -> Result<()> {
+fn a_users_own_secret_and_ca_are_replaced_with_no_failed_admission(bed: &Testbed) -> Result<()> {
     let release = Release::absent(bed)?;
-    let mut ca = CertificateParams::default();
-    ca.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-    ca.distinguished_name.push(DnType::CommonName, "the user's CA");
-    let ca = CertifiedIssuer::self_signed(ca, KeyPair::generate()?)?;
-    let issue = || {
+    let authority = |name: &str| -> Result<_> {
+        let mut ca = CertificateParams::default();
+        ca.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        ca.distinguished_name.push(DnType::CommonName, name);
+        Ok(CertifiedIssuer::self_signed(ca, KeyPair::generate()?)?)
+    };
+    let issue = |ca: &CertifiedIssuer<KeyPair>| {
         let names = ["controller", "webhook"].map(|part| format!("gatefold-{part}.{SYSTEM_NAMESPACE}.svc"));
         let key = KeyPair::generate()?;
-        let certificate = CertificateParams::new(names)?.signed_by(&key, &ca)?.pem();
+        let certificate = CertificateParams::new(names)?.signed_by(&key, ca)?.pem();
         let data = json!({"tls.crt": certificate, "tls.key": key.serialize_pem()});
         release
             .system
             .apply(&json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "own"}, "stringData": data}))
     };
-    issue()?;
-    let user = json!({"controllerSecret": "own", "webhookSecret": "own", "ca": ca.pem()});
-    release.upgrade(&json!({"certificates": {"source": "user", "user": user}}), &[])?;
+    let trust = |bundle: String| {
+        let user = json!({"controllerSecret": "own", "webhookSecret": "own", "ca": bundle});
+        release.upgrade(&json!({"certificates": {"source": "user", "user": user}}), &[])
+    };
+    let (old, new) = (authority("the old CA")?, authority("the new CA")?);
+    issue(&old)?;
+    trust(old.pem())?;
 
     Admissions::prepare(bed)?.throughout(|| {
-        issue()?;
+        trust(old.pem() + &new.pem())?;
+        issue(&new)?;
         for server in release.replicas("controller")?.iter().chain(&release.replicas("webhook")?) {
             eventually_eq("a reload", 2, || {
                 Ok(release.log(server)?.matches("loaded the serving certificate").count())
             })?;
         }
-        Ok(())
+        trust(new.pem())?;
+        // Only a new connection shows that the webhooks and the agent trust the new CA.
+        release.system.run(&["rollout", "restart", "deployment/gatefold-controller"])?;
+        release.wait_until_settled()
     })?;
     assert_eq!(
         release.system.run(&["get", "secrets", "--field-selector=type=Opaque", "--output=name"])?,
