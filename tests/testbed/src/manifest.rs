@@ -113,6 +113,11 @@ pub fn region(name: &str, interface: &str) -> Value {
     mapping("FpgaRegion", name, json!({"interfaceId": interface}))
 }
 
+/// An object of one of Gatefold's own kinds.
+pub fn object(kind: &str, name: &str, spec: Value) -> Value {
+    json!({"apiVersion": "gatefold.dev/v1alpha1", "kind": kind, "metadata": {"name": name}, "spec": spec})
+}
+
 /// Several objects for one `kubectl apply`.
 pub fn list(items: impl IntoIterator<Item = Value>) -> Value {
     json!({"apiVersion": "v1", "kind": "List", "items": Vec::from_iter(items)})

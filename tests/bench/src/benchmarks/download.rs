@@ -7,6 +7,7 @@ use gatefold_testbed::{
     bitstream::Gbs,
     cluster::NODE,
     ids::{ARRIA10, NLB3},
+    manifest::object,
     registry::{PASSWORD, Registry},
     sandbox::Sandbox,
     testbed::Setup,
@@ -25,12 +26,7 @@ pub async fn run(sandbox: &Arc<Sandbox>) -> Result<()> {
     registry.write("large.gbs", Gbs::new(ARRIA10, NLB3).padding(FILE_SIZE).bytes())?;
     registry.oras(&["push", &registry.image("large:1"), "large.gbs"])?;
     registry.apply_secrets(&bed.kube, PASSWORD)?;
-    bed.kube.apply(&json!({
-        "apiVersion": "gatefold.dev/v1alpha1",
-        "kind": "FpgaPool",
-        "metadata": {"name": "all"},
-        "spec": {"nodes": [NODE]},
-    }))?;
+    bed.kube.apply(&object("FpgaPool", "all", json!({"nodes": [NODE]})))?;
 
     let controller = bed.gatefold()?.controllers.replicas[0].id();
     let peaks = || anyhow::Ok([peak_megabytes(controller)?, peak_megabytes(agent.id())?]);

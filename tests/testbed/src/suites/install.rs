@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 use super::alerts::{
     each_alert_fires_only_once_its_fault_has_lasted, prometheus_scrapes_every_pod_and_each_fault_raises_its_alert,
 };
+use super::applications::fixtures::{APPLICATION, application, config_map, deployment_of, service};
 use super::cli::{
     doctor_passes_a_healthy_install_and_finds_its_daemons_cut_off,
     the_commands_of_the_troubleshooting_and_grpcurl_pages_run,
@@ -23,7 +24,7 @@ use crate::{
     daemons::SYSTEM_NAMESPACE,
     ids::{ARRIA10, NLB0, NLB0_RESOURCE, NLB3},
     kubectl::condition,
-    manifest::{Container, MAIN, Pod, function, list, region},
+    manifest::{Container, MAIN, Pod, function, list, object, region},
     net,
     process::run,
     runner::Suite,
@@ -265,28 +266,20 @@ fn an_application_gets_an_alveo_card_and_one_from_a_cards_file(bed: &Testbed) ->
     bed.cards()?.plug_board(Board::alveo("0000:81:00.1", "u55c"))?;
     bed.cards()?.plug_board(Board::v80("0000:82:00.0"))?;
 
-    let object = |version: &str, kind: &str, name: &str, spec: Value| json!({"apiVersion": version, "kind": kind, "metadata": {"name": name}, "spec": spec});
-    let ours = |kind, name, spec| object("gatefold.dev/v1alpha1", kind, name, spec);
     let pod = Pod::new("web").container(Container::new(MAIN).limit("amd.com/u55c-0", 1).limit("gatefold.dev/v80", 1));
-    let labels = json!({"app": "web"});
-    let template = json!({"metadata": {"labels": labels}, "spec": pod.0["spec"]});
-    let manifests = [
-        object("apps/v1", "Deployment", "web", json!({"selector": {"matchLabels": labels}, "template": template})),
-        object("v1", "Service", "web", json!({"selector": labels, "ports": [{"port": 80}]})),
-        json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "web"}}),
-    ];
-    kube.apply(&ours("FpgaAlias", "v80", json!({"resource": "cards.gatefold.dev/v80"})))?;
-    kube.apply(&ours("FpgaPool", "lab", json!({"nodes": [NODE]})))?;
+    kube.apply(&object("FpgaAlias", "v80", json!({"resource": "cards.gatefold.dev/v80"})))?;
+    kube.apply(&object("FpgaPool", "lab", json!({"nodes": [NODE]})))?;
     eventually("the pod to be admitted", || kube.admit(&pod))?;
-    kube.apply(&ours("FpgaApplication", "shop", json!({"manifests": manifests, "pools": [{"name": "lab"}]})))?;
-    kube.wait_for_condition("fpgaapplication/shop", "Ready").map_err(|error| release.explain(error))?;
+    let manifests = [deployment_of(pod, None), service(), config_map("web", "red")];
+    kube.apply(&application(manifests, json!([{"name": "lab"}])))?;
+    kube.wait_for_condition(APPLICATION, "Ready").map_err(|error| release.explain(error))?;
 
     let made =
         kube.run(&["get", "configmaps,services,deployments", "--selector=gatefold.dev/application", "-o=name"])?;
     assert_eq!(Vec::from_iter(made.lines()), ["configmap/web", "service/web", "deployment.apps/web-lab"]);
     let nodes = kube.exec("deployment/web-lab", MAIN, "stat -c %F /dev/ami* /dev/dri/renderD*")?;
     assert_eq!(Vec::from_iter(nodes.lines()), ["character special file"; 2]);
-    kube.delete("fpgaapplication/shop")?;
+    kube.delete(APPLICATION)?;
     kube.delete("fpgapool/lab")?;
     for replica in release.all_replicas()? {
         let log = release.log(&replica)?;

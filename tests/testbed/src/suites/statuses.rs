@@ -30,6 +30,7 @@ pub const SUITE: Suite = Suite {
         an_agent_gets_only_the_mappings_of_its_cards,
     ],
 };
+
 fn a_mapping_shows_its_resource_quota_key_and_devices(bed: &Testbed) -> Result<()> {
     bed.map_preprogrammed("nlb0", NLB0)?;
     let status = &bed.kube.wait_for_condition("af/nlb0", "Ready")?["status"];

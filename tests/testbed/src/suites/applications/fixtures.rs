@@ -13,7 +13,7 @@ use crate::{
     Testbed,
     chart::templates,
     kubectl::Kubectl,
-    manifest::{Container, MAIN, Pod, list},
+    manifest::{Container, MAIN, Pod, list, object},
     wait::{eventually, eventually_eq},
 };
 
@@ -30,10 +30,7 @@ pub struct Fleet<'a>(pub &'a Kubectl);
 
 impl Fleet<'_> {
     pub fn pool(&self, name: &str, spec: Value) -> Result<()> {
-        let metadata = json!({"name": name});
-        self.0.apply(
-            &json!({"apiVersion": "gatefold.dev/v1alpha1", "kind": "FpgaPool", "metadata": metadata, "spec": spec}),
-        )
+        self.0.apply(&object("FpgaPool", name, spec))
     }
 
     pub fn node(&self, name: &str, mut labels: Value) -> Result<()> {
@@ -89,12 +86,7 @@ pub fn apply_from_chart(bed: &Testbed, files: &[&str]) -> Result<()> {
 
 /// The application `shop`.
 pub fn application(manifests: impl IntoIterator<Item = Value>, pools: Value) -> Value {
-    json!({
-        "apiVersion": "gatefold.dev/v1alpha1",
-        "kind": "FpgaApplication",
-        "metadata": {"name": "shop"},
-        "spec": {"manifests": Vec::from_iter(manifests), "pools": pools},
-    })
+    object("FpgaApplication", "shop", json!({"manifests": Vec::from_iter(manifests), "pools": pools}))
 }
 
 /// The Deployment `web`.

@@ -1,7 +1,7 @@
 //! Pools, and the applications that run in them.
 
 mod authors;
-mod fixtures;
+pub(super) mod fixtures;
 mod moves;
 mod objects;
 mod pools;

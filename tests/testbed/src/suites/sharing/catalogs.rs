@@ -1,7 +1,7 @@
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use super::{install_policies, object};
+use super::install_policies;
 use crate::{
     bitstream::Gbs,
     checkout,
@@ -9,7 +9,7 @@ use crate::{
     expect::fails_with,
     ids::*,
     kubectl::Kubectl,
-    manifest::{Container, MAIN, Pod, function, list, region},
+    manifest::{Container, MAIN, Pod, function, list, object, region},
     simulator::CardSpec,
     testbed::Testbed,
     wait::eventually,
@@ -22,6 +22,7 @@ fn catalog(name: &str, source: &Kubectl) -> Value {
 fn binding(catalog: &str) -> Value {
     object("FpgaCatalogBinding", catalog, json!({"catalog": catalog}))
 }
+
 pub fn the_example_onboards_a_team_whose_pod_is_programmed_from_the_catalog(bed: &Testbed) -> Result<()> {
     install_policies(bed)?;
     let card = bed.cards()?.plug(CardSpec::dfl(SLOTS[0]))?;

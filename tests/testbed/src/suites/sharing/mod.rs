@@ -62,7 +62,3 @@ fn install_policies(bed: &Testbed) -> Result<()> {
     (mutating["metadata"], mutating["webhooks"]) = (json!({"name": "gatefold-cordons"}), json!([stamp]));
     from_chart(bed, "policies.yaml", &[])?.iter().chain([&mutating]).try_for_each(|object| bed.kube.apply(object))
 }
-
-fn object(kind: &str, name: &str, spec: Value) -> Value {
-    json!({"apiVersion": "gatefold.dev/v1alpha1", "kind": kind, "metadata": {"name": name}, "spec": spec})
-}

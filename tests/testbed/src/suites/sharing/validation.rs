@@ -1,8 +1,7 @@
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use super::object;
-use crate::{expect::fails_with, ids::*, testbed::Testbed};
+use crate::{expect::fails_with, ids::*, manifest::object, testbed::Testbed};
 
 pub fn every_problem_of_an_object_is_named_when_it_is_applied(bed: &Testbed) -> Result<()> {
     let apply = |object: Value| {
