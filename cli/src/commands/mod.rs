@@ -12,6 +12,7 @@ mod explain;
 mod functions;
 mod generate;
 mod inventory;
+mod remote_card;
 mod render;
 mod share;
 mod translate;

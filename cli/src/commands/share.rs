@@ -4,12 +4,9 @@ use gatefold_model::{
     resource,
     share::{self, MAX_PODS},
 };
-use gatefold_text::printable;
 
-use crate::{
-    cluster::{Connection, object_name},
-    fleet, output,
-};
+use super::remote_card::RemoteCard;
+use crate::{cluster::object_name, fleet};
 
 const ALVEO_DRIVER: &str = "xrt";
 
@@ -21,7 +18,7 @@ const ALVEO_DRIVER: &str = "xrt";
 #[command(after_help = "Examples:\n  kubectl fpga share node-1 0000:81:00.1 --with team-a --name vadd --max-pods 4")]
 pub struct Share {
     #[command(flatten)]
-    card: Card,
+    card: RemoteCard,
     /// The namespace whose pods get the card
     #[arg(long, value_name = "NAMESPACE", value_parser = object_name)]
     with: String,
@@ -38,48 +35,34 @@ pub struct Share {
 #[command(after_help = "Examples:\n  kubectl fpga unshare node-1 0000:81:00.1")]
 pub struct Unshare {
     #[command(flatten)]
-    card: Card,
-}
-
-#[derive(clap::Args)]
-struct Card {
-    /// The card's node
-    #[arg(value_parser = object_name)]
-    node: String,
-    /// The card's address. The domain 0000: may be left out
-    pci_address: String,
-    #[command(flatten)]
-    connection: Connection,
+    card: RemoteCard,
 }
 
 impl Share {
     pub fn run(self) -> Result<()> {
-        let (cluster, name) = (self.card.connection.open()?, &self.card.node);
-        let node = cluster.fpga_node(name)?;
-        let pci_address = fleet::address_on(&node, &self.card.pci_address)?;
-        check_shareable(&node, &pci_address)?;
+        let card = self.card.find()?;
+        check_shareable(&card.node, &card.pci_address)?;
+        let pci_address = card.pci_address.clone();
         let share = share::Share { pci_address, namespace: self.with, name: self.name, max_pods: self.max_pods };
         resource::check(&share.resource())?;
-        cluster.edit_fpga_node(name, |spec| {
+        card.cluster.edit_fpga_node(&card.node_name, |spec| {
             spec.shares.retain(|other| other.pci_address != share.pci_address);
             spec.shares.push(share.clone());
         })?;
         ensure!(
-            cluster.fpga_node(name)?.spec.shares.contains(&share),
+            card.cluster.fpga_node(&card.node_name)?.spec.shares.contains(&share),
             "it was not kept; is the FpgaNode CRD up to date?"
         );
-        let address = printable(&share.pci_address);
-        output::write(format!("card {address} of {name} shared as {} units of {}\n", share.max_pods, share.resource()))
+        card.report(&format!("shared as {} units of {}", share.max_pods, share.resource()))
     }
 }
 
 impl Unshare {
     pub fn run(self) -> Result<()> {
-        let (cluster, name) = (self.card.connection.open()?, &self.card.node);
-        let address = fleet::address_on(&cluster.fpga_node(name)?, &self.card.pci_address)?;
-        let was_shared = cluster.edit_fpga_node(name, |spec| spec.shares.retain(|it| it.pci_address != address))?;
-        let outcome = if was_shared { "unshared" } else { "is not shared" };
-        output::write(format!("card {} of {name} {outcome}\n", printable(&address)))
+        let card = self.card.find()?;
+        let is_another = |share: &share::Share| share.pci_address != card.pci_address;
+        let was_shared = card.cluster.edit_fpga_node(&card.node_name, |spec| spec.shares.retain(is_another))?;
+        card.report(if was_shared { "unshared" } else { "is not shared" })
     }
 }
 
