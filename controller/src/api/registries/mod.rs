@@ -123,3 +123,34 @@ impl Registries {
         if is_allowed { self.providers.login(namespace, reference).await } else { Ok(None) }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use base64::{Engine, prelude::BASE64_STANDARD};
+    use serde_json::json;
+
+    use super::*;
+    use crate::api::scripted::Script;
+
+    #[tokio::test]
+    async fn a_login_goes_to_a_mirror_without_tls_only_if_its_owner_allows_that() {
+        let mirrors = ["r.example=http://plain.example", "r.example=secure.example"];
+        let registry_mirror = mirrors.map(|mirror| mirror.parse().unwrap()).into();
+        let registries = Registries::new(Settings { registry_mirror, ..Settings::default() }).unwrap();
+        let login = json!({"username": "ann", "password": "secret"});
+        let logins = json!({"auths": {"plain.example": login, "secure.example": login, "r.example": login}});
+        let secret = json!({"data": {".dockerconfigjson": BASE64_STANDARD.encode(logins.to_string())}});
+
+        for (plain_http, expected) in [(false, [false, true, true]), (true, [true, true, true])] {
+            let spec = json!({"image": "r.example/a:1", "pullSecretRef": {"name": "logins"}, "plainHTTP": plain_http});
+            let bitstream = Bitstream::new("a", serde_json::from_value(spec).unwrap());
+            let (settings, reference) = (bitstream.spec.access(), bitstream.spec.image.parse().unwrap());
+            let (server, mut script) = Script::start();
+            let (places, ()) = tokio::join!(registries.places(&server, &bitstream, &settings, &reference), async {
+                script.next().await.reply(200, secret.to_string());
+            });
+            let have_logins = Vec::from_iter(places.unwrap().iter().map(|place| place.access.credential.is_some()));
+            assert_eq!(have_logins, expected, "with plain HTTP: {plain_http}");
+        }
+    }
+}

@@ -199,3 +199,34 @@ impl Provider {
 fn duration(text: &str) -> Result<Duration> {
     Ok(humantime::parse_duration(text)?.min(MAX_CACHE_DURATION))
 }
+
+#[cfg(test)]
+mod tests {
+    use std::pin::pin;
+
+    use futures::FutureExt;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_run_that_hangs_holds_up_only_its_own_namespace() {
+        let answer = json!({"cacheKeyType": "Image", "auth": {"r.example": {"username": "ann"}}});
+        let config = json!({
+            "name": "sh",
+            "args": ["-c", format!("grep -q hangs && exec sleep 60; echo '{answer}'")],
+            "matchImages": ["r.example"],
+            "defaultCacheDuration": "1h",
+            "apiVersion": "credentialprovider.kubelet.k8s.io/v1",
+        });
+        let provider = Provider::new(serde_json::from_value(config).unwrap(), Path::new("/bin")).unwrap();
+        let providers = Providers(vec![provider]);
+        let [hangs, works] = ["r.example/hangs:1", "r.example/works:1"].map(|image| image.parse().unwrap());
+        let mut slow = pin!(providers.login("slow", &hangs));
+        assert!((&mut slow).now_or_never().is_none());
+        assert!(providers.0[0].turns.acquire("slow", 1).now_or_never().is_none(), "a second run need not wait");
+        tokio::select! {
+            _ = slow => panic!("the neighbour has waited for this run"),
+            login = providers.login("neighbour", &works) => assert_eq!(login.unwrap().unwrap().username, "ann"),
+        }
+    }
+}

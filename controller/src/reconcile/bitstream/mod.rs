@@ -9,5 +9,6 @@ mod pulls;
 mod revisions;
 mod signatures;
 mod status;
+mod verifier;
 
 pub use self::{pulls::Pulls, status::reconcile};

@@ -14,7 +14,6 @@ use gatefold_bitstream::{
 use gatefold_crds::{Bitstream, Superseded, Version};
 use gatefold_model::{declaration::Kind, id::Digest};
 use gatefold_service::{backoff::Backoff, metrics::Metrics};
-use gatefold_signature::{Signer, Verification};
 use kube::ResourceExt;
 use parking_lot::Mutex;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
@@ -26,6 +25,7 @@ use super::{
     downloads::{Activity, Downloads},
     history,
     signatures::{Checks, Outcome, Requirements},
+    verifier::Verifier,
 };
 use crate::{
     access::sources,
@@ -34,9 +34,8 @@ use crate::{
         registries::{Place, Registries},
         server::ApiServer,
     },
-    blocking,
     cache::{Cache, objects::Key},
-    fair::{Shares, Slots},
+    fair::Slots,
     reconcile::{job::Job, queue::Queue},
 };
 
@@ -44,10 +43,6 @@ use crate::{
 pub const FETCHED: &str = "Fetched";
 /// Each check lists the pods of the namespaces that may use a `Bitstream`.
 const MAX_HISTORY_CHECKS: usize = 4;
-/// A tenant decides how many signatures its artifact has, and how often they are looked at.
-const MAX_VERIFICATIONS: usize = 2;
-/// For one namespace. Each holds up to 8 MiB of signatures.
-const MAX_SIGNATURE_LOOKUPS: usize = 2;
 const HISTORY_INTERVAL: Duration = Duration::from_secs(30);
 
 /// What came of reading files, so that neither a good nor a bad one is downloaded twice.
@@ -109,9 +104,8 @@ impl Pulls {
             server: server.clone(),
             cache: cache.clone(),
             queue: queue.clone(),
+            verifier: Verifier::new(registries.clone()),
             registries,
-            signature_lookups: Shares::default(),
-            verifications: Slots::new(MAX_VERIFICATIONS),
             downloads: Downloads::default(),
             history_checks: Slots::new(MAX_HISTORY_CHECKS),
             durations: metrics.histogram(
@@ -152,8 +146,7 @@ struct Puller {
     cache: Arc<Cache>,
     queue: Arc<Queue<Job>>,
     registries: Registries,
-    signature_lookups: Shares,
-    verifications: Slots,
+    verifier: Verifier,
     downloads: Downloads,
     history_checks: Slots,
     durations: Histogram,
@@ -266,33 +259,9 @@ impl Puller {
             let image = pull_secrets::reference(&version.resolved_image)?;
             let settings = sources::settings(bitstream, version);
             let places = self.registries.places(&self.server, bitstream, &settings, &image).await?;
-            self.verify(&key.namespace, &image, &places, signers).await
+            self.verifier.verify(&key.namespace, &image, &places, signers).await
         };
         checks.of(&version.resolved_image, verify).await
-    }
-
-    /// A mirror may lack some of an artifact's signatures, so the places are asked until every signer is found.
-    async fn verify(&self, namespace: &str, image: &Reference, places: &[Place], signers: Vec<Signer>) -> Outcome {
-        let manifest = image.digest().ok_or_else(|| Failure::new("Invalid", format!("{image} names no manifest")))?;
-        let _share = self.signature_lookups.acquire(namespace, MAX_SIGNATURE_LOOKUPS).await;
-        let (mut signatures, mut outcome) = (Vec::new(), Ok(Default::default()));
-        for place in places {
-            match self.registries.connect(place)?.signatures(&place.reference, manifest).await {
-                Ok(found) => signatures.extend(found),
-                Err(error) => {
-                    outcome = outcome.ok().filter(|it: &Verification| !it.signed_by.is_empty()).ok_or(error.into());
-                    continue;
-                }
-            }
-            let _slot = self.verifications.acquire(namespace).await;
-            let (found, wanted) = (signatures.clone(), signers.clone());
-            let verification = blocking::run(move || gatefold_signature::verify(manifest, &found, &wanted)).await;
-            if signers.iter().all(|signer| verification.signed_by.iter().any(|id| id == signer.id())) {
-                return Ok(verification);
-            }
-            outcome = Ok(verification);
-        }
-        outcome
     }
 
     /// A file is read for each object that names it. Knowing another tenant's digest must not be enough to use it.
@@ -310,7 +279,7 @@ impl Puller {
         memory.artifact = Some(artifact.clone());
         let image = artifact.pinned.to_string();
         // Before the download, so that nothing of an unsigned file is read.
-        let verify = |signers| self.verify(&namespace, &artifact.pinned, &places, signers);
+        let verify = |signers| self.verifier.verify(&namespace, &artifact.pinned, &places, signers);
         let signed_by = required.admit(&image, memory.checks.of(&image, verify).await)?;
         let verdict = match memory.verdicts.get(&artifact.digest) {
             Some(verdict) => verdict.clone(),
