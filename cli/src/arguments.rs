@@ -84,9 +84,13 @@ fn find_flag<'a>(word: &'a str, command: &'a Command, global: &'a Command) -> Op
 
 fn add_flag(items: &mut Vec<Item>, name: &str, takes_value: bool, value: Option<OsString>) {
     let text = value.as_ref().and_then(|value| value.to_str());
+    // Each of these adds to a list, so an empty one takes no earlier one back.
+    if name == "filename" && text == Some("") {
+        return;
+    }
     let is_unset = match text {
         Some("0" | "f" | "F" | "false" | "False" | "FALSE") => !takes_value,
-        Some("") => matches!(name, "namespace" | "request-timeout"),
+        Some("") => matches!(name, "namespace" | "request-timeout" | "kustomize"),
         _ => false,
     };
     if is_unset {

@@ -50,8 +50,10 @@ impl Connection {
             observer: Box::new(move |exchange| notices.observe(exchange)),
         };
         let target = Target::find(&self.overrides())?;
-        let namespace = object_name(&target.namespace)
-            .map_err(|rule| anyhow!("the namespace {:?} is not valid: {rule}", target.namespace))?;
+        // As for kubectl, a namespace that cannot exist stops no command that does without one. It only has to fit in a URL.
+        let namespace = target.namespace.clone();
+        object_name(&namespace.to_ascii_lowercase().replace('_', "-"))
+            .map_err(|rule| anyhow!("the namespace {namespace:?} is not valid: {rule}"))?;
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let client = runtime.block_on(gatefold_kubeconfig::client(target, options))?;
         let timeout = if self.request_timeout.is_zero() { Duration::MAX } else { self.request_timeout };

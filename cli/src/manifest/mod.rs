@@ -10,7 +10,7 @@ use gatefold_text as text;
 use serde::Deserialize;
 use serde_json::Value;
 use serde_path_to_error::Segment;
-use serde_saphyr::{Spanned, UserMessageFormatter};
+use serde_saphyr::Spanned;
 
 use self::{source::Source, tree::Node};
 use crate::output;
@@ -90,8 +90,9 @@ impl File {
             text => text,
         };
         let text = text.context(name.clone())?;
-        let tree = tree::parse(&text).map_err(|error| {
-            let cause = error.render_with_formatter(&UserMessageFormatter);
+        let place = |error: &serde_saphyr::Error| error.location().map(|place| (place.line(), place.column()));
+        let tree = text::parse_with_lone_dashes(&text, tree::parse, place).map_err(|error| {
+            let cause = tree::explain(&error);
             match error.location() {
                 Some(location) => anyhow!("{name}:{}: {cause}{}", location.line(), text::hint(&text, location.line())),
                 None => anyhow!("{name}: {cause}"),

@@ -48,7 +48,9 @@ pub fn read(path: &Path, recursive: bool) -> Result<Vec<Source>> {
     } else if text.starts_with("http://") || text.starts_with("https://") {
         return Ok(vec![download(&text)?]);
     } else {
-        match Vec::from_iter(glob::glob(&text).into_iter().flatten().flatten().filter(|found| found.exists())) {
+        // In Go's patterns, `^` negates a class and `**` is no more than `*`.
+        let pattern = text.replace("[^", "[!").replace("**", "*");
+        match Vec::from_iter(glob::glob(&pattern).into_iter().flatten().flatten().filter(|found| found.exists())) {
             matches if matches.is_empty() => return Ok(vec![read_file(path)?]),
             matches => matches,
         }

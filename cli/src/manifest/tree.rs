@@ -4,13 +4,16 @@ use std::{collections::HashMap, fmt, mem};
 
 use serde::{Deserialize, Deserializer, de};
 use serde_json::{Value, value::RawValue};
-use serde_saphyr::{DuplicateKeyPolicy, MergeKeyPolicy, NonFiniteFloatPolicy, Spanned};
+use serde_saphyr::{DuplicateKeyPolicy, MergeKeyPolicy, NonFiniteFloatPolicy, Spanned, UserMessageFormatter};
 
 /// The spellings of YAML 1.1, which kubectl follows. Any other mix of cases is a string.
 const TRUE: [&str; 11] = ["y", "Y", "yes", "Yes", "YES", "on", "On", "ON", "true", "True", "TRUE"];
 const FALSE: [&str; 11] = ["n", "N", "no", "No", "NO", "off", "Off", "OFF", "false", "False", "FALSE"];
 /// Up to here, a float holds every whole number.
 const MAX_EXACT: f64 = (1_u64 << f64::MANTISSA_DIGITS) as f64;
+
+const MAX_DEPTH: usize = 64;
+const MAX_NODES: usize = 2_000_000;
 
 type Entry = (Spanned<String>, Spanned<Node>);
 
@@ -41,7 +44,11 @@ pub fn parse(text: &str) -> Result<Tree, serde_saphyr::Error> {
         merge_keys: MergeKeyPolicy::AsOrdinary,
         // The size of the file already bounds the number of documents, and the nodes bound what aliases expand to.
         budget: serde_saphyr::budget! {
-            max_documents: usize::MAX, max_nodes: 2_000_000, max_events: 4_000_000, enforce_alias_anchor_ratio: false
+            max_documents: usize::MAX,
+            max_depth: MAX_DEPTH,
+            max_nodes: MAX_NODES,
+            max_events: 2 * MAX_NODES,
+            enforce_alias_anchor_ratio: false,
         },
     };
     let array = json_stream_as_array(text);
@@ -55,6 +62,16 @@ pub fn parse(text: &str) -> Result<Tree, serde_saphyr::Error> {
     let mut repeated_keys = Vec::new();
     documents.iter_mut().for_each(|document| read_as_kubectl(document, &text, &mut repeated_keys));
     Ok(Tree { text, documents, repeated_keys })
+}
+
+pub fn explain(error: &serde_saphyr::Error) -> String {
+    match error {
+        serde_saphyr::Error::Budget { breach: serde_saphyr::budget::BudgetBreach::Depth { .. }, .. } => {
+            format!("it is nested deeper than the limit of {MAX_DEPTH} levels")
+        }
+        serde_saphyr::Error::Budget { .. } => "it has too many values, anchors or aliases".to_owned(),
+        _ => error.render_with_formatter(&UserMessageFormatter),
+    }
 }
 
 /// kubectl takes several JSON objects in a row, as `jq` prints them. They are no YAML until commas part them.

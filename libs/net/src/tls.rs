@@ -41,14 +41,52 @@ pub fn client_identity(chain: &[u8], key: &[u8]) -> Result<CertifiedKey, &'stati
         return Err("the client certificate is not in PEM form");
     }
     let key = PrivateKeyDer::from_pem_slice(key).map_err(|_| "the client key is not an unencrypted key in PEM form")?;
-    let key = provider().key_provider.load_private_key(key);
-    let key = key.map_err(|_| "the client key must be RSA of 2048 to 4096 bits, P-256, P-384 or Ed25519")?;
+    // Like Go, this goes by the key's bytes and not by its label.
+    let key = PrivateKeyDer::try_from(key.secret_der().to_vec()).unwrap_or(key);
+    let key = provider().key_provider.load_private_key(key).map_err(
+        |_| "the client key must be RSA of 2048 to 4096 bits, Ed25519, or P-256 or P-384 with its public half",
+    )?;
     let identity = CertifiedKey::new(chain, key);
     match identity.keys_match() {
         Err(Error::InconsistentKeys(InconsistentKeys::KeyMismatch)) => Err("the client key is not the certificate's"),
         // webpki cannot read an X.509 version 1 certificate. Only the server needs to.
         _ => Ok(identity),
     }
+}
+
+/// Why a server's certificate is refused, for its user. rustls prints most of these causes as Rust values.
+pub fn explain(fault: &CertificateError) -> String {
+    let cause = match (fault, webpki_cause(fault)) {
+        (
+            CertificateError::NotValidForNameContext { .. }
+            | CertificateError::ExpiredContext { .. }
+            | CertificateError::NotValidYetContext { .. }
+            | CertificateError::InvalidPurposeContext { .. },
+            _,
+        ) => return fault.to_string(),
+        (CertificateError::UnknownIssuer | CertificateError::BadSignature, _) => "is signed by an unknown CA",
+        (
+            CertificateError::UnsupportedSignatureAlgorithmContext { .. }
+            | CertificateError::UnsupportedSignatureAlgorithmForPublicKeyContext { .. },
+            _,
+        ) => "is signed in a way that is not supported, such as with SHA-1, with P-521, or by ECDSA with SHA-512",
+        (_, Some(webpki::Error::CaUsedAsEndEntity)) => "is marked as a CA; issue it with CA:FALSE, or trust it itself",
+        (_, Some(webpki::Error::UnsupportedCertVersion)) => "is of X.509 version 1, which cannot name a host",
+        (_, Some(webpki::Error::NameConstraintViolation)) => "has a name that its CA may not certify",
+        _ => "is malformed, or breaks a rule of its CA",
+    };
+    format!("its certificate {cause}")
+}
+
+fn webpki_cause(fault: &CertificateError) -> Option<&webpki::Error> {
+    match fault {
+        CertificateError::Other(OtherError(cause)) => cause.downcast_ref(),
+        _ => None,
+    }
+}
+
+fn is_self_issued(certificate: &CertificateDer) -> bool {
+    webpki::EndEntityCert::try_from(certificate).is_ok_and(|parsed| parsed.issuer() == parsed.subject())
 }
 
 #[derive(Debug)]
@@ -114,14 +152,17 @@ impl ServerCertVerifier for Verifier {
         now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
         // webpki has checked the dates before either of these errors, and has yet to check the name.
-        match self.webpki.verify_server_cert(own, intermediates, name, ocsp_response, now) {
-            Err(Error::InvalidCertificate(CertificateError::Other(OtherError(cause))))
-                if cause.downcast_ref() == Some(&webpki::Error::CaUsedAsEndEntity) => {}
-            Err(Error::InvalidCertificate(CertificateError::UnknownIssuer)) => {}
+        let fault = match self.webpki.verify_server_cert(own, intermediates, name, ocsp_response, now) {
+            Err(Error::InvalidCertificate(fault))
+                if fault == CertificateError::UnknownIssuer
+                    || webpki_cause(&fault) == Some(&webpki::Error::CaUsedAsEndEntity) =>
+            {
+                fault
+            }
             verdict => return verdict,
-        }
+        };
         if !self.given.iter().any(|given| given == own) {
-            return Err(CertificateError::UnknownIssuer.into());
+            return Err(if is_self_issued(own) { CertificateError::UnknownIssuer } else { fault }.into());
         }
         verify_server_name(&ParsedCertificate::try_from(own)?, name).map(|()| ServerCertVerified::assertion())
     }
@@ -175,6 +216,35 @@ mod tests {
     fn a_certificate_needs_no_issuer_only_if_it_was_given_is_current_and_has_the_name() {
         check_given([4000, 2001, 4000].map(self_signed_ca));
         check_given([4000, 2001, 4000].map(issued_by_a_stranger));
+    }
+
+    #[test]
+    fn a_refusal_names_its_true_cause_in_plain_words() {
+        let mut params = CertificateParams::default();
+        params.distinguished_name.push(rcgen::DnType::CommonName, "ca");
+        params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        let ca = rcgen::CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap();
+        let issue = |name: &str, is_ca, expires_in| {
+            let mut params = CertificateParams::new([name.to_owned()]).unwrap();
+            (params.is_ca, params.not_after) = (is_ca, date_time_ymd(expires_in, 1, 1));
+            params.signed_by(&KeyPair::generate().unwrap(), &ca).unwrap().der().clone()
+        };
+        let mut roots = RootCertStore::empty();
+        roots.add(ca.der().clone()).unwrap();
+        let (verifier, name) = (Verifier::new(roots, Vec::new()).unwrap(), "registry.example");
+        for (certificate, words) in [
+            (issue(name, IsCa::Ca(BasicConstraints::Unconstrained), 4000), "is marked as a CA"),
+            (issue(name, IsCa::NoCa, 2001), "expired"),
+            (issue("other.example", IsCa::NoCa, 4000), "not valid for name"),
+            (self_signed_ca(4000), "unknown CA"),
+            (issued_by_a_stranger(4000), "unknown CA"),
+            (CertificateDer::from(vec![0]), "is malformed"),
+        ] {
+            let verdict =
+                verifier.verify_server_cert(&certificate, &[], &name.try_into().unwrap(), &[], UnixTime::now());
+            let Err(Error::InvalidCertificate(fault)) = verdict else { panic!("{words}: {verdict:?}") };
+            assert!(explain(&fault).contains(words), "{words}: {}", explain(&fault));
+        }
     }
 
     fn check_given([given, expired, stranger]: [CertificateDer<'static>; 3]) {

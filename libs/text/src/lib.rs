@@ -1,10 +1,11 @@
 //! Turns a file into text, however an editor or a shell saved it, and makes text safe to show.
 
 mod printable;
+mod yaml;
 
 use anyhow::{Result, anyhow, ensure};
 
-pub use self::printable::printable;
+pub use self::{printable::printable, yaml::parse_with_lone_dashes};
 
 /// Takes UTF-8 and UTF-16, with or without a byte-order mark, and any line ending.
 pub fn decode(bytes: &[u8]) -> Result<String> {

@@ -95,12 +95,22 @@ fn an_error_names_the_file_the_line_and_the_cause() {
         (POD.replace("containers", "container"), "workload:2: the pod has no containers"),
         (format!("{POD}---\nspec: {{}}"), "workload:10: the object has no kind"),
         (POD.replace("kind: Pod", "apiVersion: v1\nkind: pod"), "workload:2: kind \"pod\" has no containers"),
+        (format!("[{}]", "-,".repeat(33)), "workload:1: plain scalar cannot start with '-'"),
         ("just words".into(), "workload:1: expected a Kubernetes object"),
         ("# nothing\n---\n".into(), "workload: the file holds no object"),
     ] {
         let error = translate(&workload).unwrap_err().to_string();
         assert!(error.starts_with(start), "{error}");
     }
+}
+
+#[test]
+fn nesting_past_the_limit_is_refused_in_plain_words() {
+    let deep = "[".repeat(65) + &"]".repeat(65);
+    // The plugin reads on its main thread, which has four times the stack of a test's.
+    let reader =
+        std::thread::Builder::new().stack_size(8 << 20).spawn(move || translate(&deep).unwrap_err().to_string());
+    assert_eq!(reader.unwrap().join().unwrap(), "workload:1: it is nested deeper than the limit of 64 levels");
 }
 
 #[test]

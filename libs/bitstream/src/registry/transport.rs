@@ -244,6 +244,7 @@ fn cause(error: reqwest::Error) -> String {
         Some(rustls::Error::InvalidCertificate(rustls::CertificateError::UnknownIssuer)) => {
             "its certificate is signed by an unknown CA".into()
         }
+        Some(rustls::Error::InvalidCertificate(fault)) => gatefold_net::tls::explain(fault),
         _ => cause.to_string(),
     }
 }

@@ -4,7 +4,7 @@ use std::{
     collections::BTreeMap,
     fs,
     io::ErrorKind,
-    path::{self, Path, PathBuf},
+    path::{self, Component, Path, PathBuf},
 };
 
 use anyhow::{Context as _, Result, anyhow};
@@ -17,20 +17,37 @@ use serde_saphyr::{DuplicateKeyPolicy, NonFiniteFloatPolicy};
 #[serde(default, rename_all = "kebab-case")]
 pub struct Kubeconfig {
     pub current_context: String,
-    clusters: Vec<Entry>,
-    users: Vec<Entry>,
-    contexts: Vec<Entry>,
+    clusters: Vec<NamedCluster>,
+    users: Vec<NamedUser>,
+    contexts: Vec<NamedContext>,
 }
 
-/// An item of one of a kubeconfig's lists. Only the field that the list is named after counts.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct NamedCluster {
+    name: String,
+    cluster: Cluster,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct NamedUser {
+    name: String,
+    user: User,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct NamedContext {
+    name: String,
+    context: Context,
+}
+
 #[derive(Clone, Default, Deserialize)]
 #[serde(default)]
-pub struct Entry {
+pub struct NamedExtension {
     pub name: String,
     pub extension: Value,
-    cluster: Cluster,
-    user: User,
-    context: Context,
 }
 
 #[derive(Clone, Default, Deserialize)]
@@ -51,7 +68,7 @@ pub struct Cluster {
     pub certificate_authority_data: String,
     pub proxy_url: String,
     pub disable_compression: bool,
-    pub extensions: Vec<Entry>,
+    pub extensions: Vec<NamedExtension>,
 }
 
 #[derive(Clone, Default, Deserialize)]
@@ -107,7 +124,8 @@ impl Kubeconfig {
     pub fn read_all(paths: &[PathBuf]) -> Result<Self> {
         let mut merged = Self::default();
         for path in paths {
-            let file = Self::read(path).with_context(|| format!("cannot use the kubeconfig {}", path.display()))?;
+            let file = Self::read(path)
+                .with_context(|| format!("cannot use the kubeconfig {}", show(std::slice::from_ref(path), paths)))?;
             if merged.current_context.is_empty() {
                 merged.current_context = file.current_context;
             }
@@ -130,31 +148,39 @@ impl Kubeconfig {
     /// A path is relative to the file that has it. A command without a slash is looked up on `PATH`.
     fn resolve_paths(&mut self, folder: &Path) {
         let mut paths = Vec::from_iter(self.clusters.iter_mut().map(|entry| &mut entry.cluster.certificate_authority));
-        for Entry { user, .. } in &mut self.users {
+        for NamedUser { user, .. } in &mut self.users {
             paths.extend([&mut user.client_certificate, &mut user.client_key, &mut user.token_file]);
             let command = user.exec.as_mut().map(|exec| &mut exec.command);
             paths.extend(command.filter(|command| command.components().count() > 1));
         }
-        for path in paths.into_iter().filter(|path| is_set(path)) {
-            *path = folder.join(&path);
+        for path in paths.into_iter().filter(|path| is_set(path) && path.is_relative()) {
+            *path = clean(&folder.join(&path));
         }
     }
 
     pub fn context(&self, name: &str) -> Option<Context> {
-        find(&self.contexts, name).map(|entry| entry.context.clone())
+        self.contexts.iter().find(|entry| entry.name == name).map(|entry| entry.context.clone())
     }
 
     pub fn cluster(&self, name: &str) -> Option<Cluster> {
-        find(&self.clusters, name).map(|entry| entry.cluster.clone())
+        self.clusters.iter().find(|entry| entry.name == name).map(|entry| entry.cluster.clone())
     }
 
     pub fn user(&self, name: &str) -> Option<User> {
-        find(&self.users, name).map(|entry| entry.user.clone())
+        self.users.iter().find(|entry| entry.name == name).map(|entry| entry.user.clone())
     }
 }
 
-pub fn find<'a>(entries: &'a [Entry], name: &str) -> Option<&'a Entry> {
-    entries.iter().find(|entry| entry.name == name)
+/// Takes `..` out of an absolute path as Go does: by its text, even after a symbolic link.
+fn clean(path: &Path) -> PathBuf {
+    let mut cleaned = PathBuf::new();
+    for component in path.components() {
+        match component {
+            Component::ParentDir => drop(cleaned.pop()),
+            other => cleaned.push(other),
+        }
+    }
+    cleaned
 }
 
 pub fn is_set(path: &Path) -> bool {
@@ -170,14 +196,26 @@ pub fn contents(field: &str, data: &str, file: &Path) -> Result<Option<Vec<u8>>>
     is_set(file).then(|| read(field, file)).transpose()
 }
 
-pub fn read(field: &str, file: &Path) -> Result<Vec<u8>> {
-    // A key that was pasted where its file's name belongs must not be printed.
-    let name = file.display().to_string();
-    let is_pasted = name.contains("-----BEGIN") || name.contains("LS0tLS1CRUdJTi") || name.contains("/eyJ");
-    fs::read(file).with_context(|| match is_pasted {
+fn read(field: &str, file: &Path) -> Result<Vec<u8>> {
+    fs::read(file).with_context(|| match is_pasted(file) {
         true => format!("{field} must name a file, and holds a file's contents"),
-        false => format!("cannot read the {field} {name}"),
+        false => format!("cannot read the {field} {}", file.display()),
     })
+}
+
+/// Whether a key or a kubeconfig, plain or in base64, stands where its file's name belongs. It must not be printed.
+fn is_pasted(path: &Path) -> bool {
+    const MARKS: [&str; 5] = ["\n", "{\"", "-----BEGIN", "LS0tLS1CRUdJTi", "YXBpVmVyc2lvbj"];
+    let name = path.to_string_lossy();
+    name.starts_with("eyJ") || MARKS.iter().any(|mark| name.contains(mark))
+}
+
+/// The kubeconfigs `wanted`, for a message. Contents in `KUBECONFIG` are split at their colons, so `all` decide.
+pub fn show(wanted: &[PathBuf], all: &[PathBuf]) -> String {
+    if all.iter().any(|path| is_pasted(path)) {
+        return "that was given, which must be a file's name and is its contents".to_owned();
+    }
+    Vec::from_iter(wanted.iter().map(|path| path.display().to_string())).join(", ")
 }
 
 /// Reads the first document of YAML or JSON. An error gives only a place, since the parsers' messages quote values.
@@ -191,8 +229,10 @@ pub fn parse<T: DeserializeOwned + Default>(bytes: &[u8]) -> Result<T> {
         non_finite_float_policy: NonFiniteFloatPolicy::AsString,
         budget: serde_saphyr::budget! { enforce_alias_anchor_ratio: false },
     };
-    let documents: Vec<Value> = serde_saphyr::from_multiple_with_options(&text, options).map_err(|error| {
-        let line = error.location().map_or(1, |location| location.line());
+    let read = |text: &str| serde_saphyr::from_multiple_with_options(text, options.clone());
+    let place = |error: &serde_saphyr::Error| error.location().map(|place| (place.line(), place.column()));
+    let documents: Vec<Value> = gatefold_text::parse_with_lone_dashes(&text, read, place).map_err(|error| {
+        let line = place(&error).map_or(1, |(line, _)| line);
         anyhow!("line {line} is not valid YAML or JSON{}", gatefold_text::hint(&text, line))
     })?;
     let Some(mut document) = documents.into_iter().next() else { return Ok(T::default()) };

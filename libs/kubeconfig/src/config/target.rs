@@ -10,7 +10,7 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::file::{Cluster, Kubeconfig, User, is_set};
+use super::file::{Cluster, Kubeconfig, User, is_set, show};
 
 const SERVICE_ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
 
@@ -93,8 +93,8 @@ impl Target {
             } else if let Some(server) = environment.text("KUBERNETES_MASTER") {
                 cluster.server = server;
             } else if cluster_name.is_empty() {
-                let files = Vec::from_iter(files.iter().map(|file| file.display().to_string())).join(", ");
-                bail!("no cluster is chosen in the kubeconfig ({files}); give --kubeconfig, --context or --server");
+                let files = show(&files, &files);
+                bail!("no cluster is chosen in the kubeconfig {files}; give --kubeconfig, --context or --server");
             } else {
                 bail!("the kubeconfig has no server for the cluster {cluster_name:?}");
             }
@@ -117,9 +117,10 @@ impl Environment<'_> {
 
     fn kubeconfigs(&self, flags: &Overrides) -> Result<Vec<PathBuf>> {
         if is_set(&flags.kubeconfig) {
-            let file = &flags.kubeconfig;
-            fs::metadata(file).with_context(|| format!("cannot use the kubeconfig {}", file.display()))?;
-            return Ok(vec![file.clone()]);
+            let only = vec![flags.kubeconfig.clone()];
+            fs::metadata(&flags.kubeconfig)
+                .with_context(|| format!("cannot use the kubeconfig {}", show(&only, &only)))?;
+            return Ok(only);
         }
         Ok(match (self.variables)("KUBECONFIG").filter(|list| !list.is_empty()) {
             Some(list) => env::split_paths(&list).filter(|path| is_set(path)).collect(),

@@ -3,11 +3,12 @@
 use std::{
     io::{self, ErrorKind, IsTerminal},
     process::{Command, Stdio},
+    time::SystemTime,
 };
 
 use anyhow::{Context, Result, bail, ensure};
 use base64::{Engine, prelude::BASE64_STANDARD};
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use k8s_openapi::jiff::Timestamp;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -28,7 +29,18 @@ pub struct Answer {
     /// PEM, as is the key.
     pub client_certificate_data: String,
     pub client_key_data: String,
-    pub expiration_timestamp: Option<Time>,
+    expiration_timestamp: String,
+}
+
+impl Answer {
+    pub fn expiry(&self) -> Result<Option<SystemTime>> {
+        // The last day of 9999 stands for "never", and is past what a `Timestamp` holds.
+        if self.expiration_timestamp.is_empty() || self.expiration_timestamp.starts_with("9999-") {
+            return Ok(None);
+        }
+        let time = self.expiration_timestamp.parse::<Timestamp>().ok();
+        Ok(Some(time.context("the credential plugin's expirationTimestamp is not a time of RFC 3339")?.into()))
+    }
 }
 
 pub fn run(plugin: &Exec, cluster: &Cluster) -> Result<Answer> {
@@ -63,6 +75,7 @@ pub fn run(plugin: &Exec, cluster: &Cluster) -> Result<Answer> {
 fn describe(cluster: &Cluster) -> Result<Value> {
     let ca =
         file::contents("certificate-authority", &cluster.certificate_authority_data, &cluster.certificate_authority)?;
+    let extension = cluster.extensions.iter().find(|entry| entry.name == CLUSTER_EXTENSION);
     let fields = [
         ("server", json!(cluster.server)),
         ("tls-server-name", json!(cluster.tls_server_name)),
@@ -70,7 +83,7 @@ fn describe(cluster: &Cluster) -> Result<Value> {
         ("certificate-authority-data", json!(BASE64_STANDARD.encode(ca.unwrap_or_default()))),
         ("proxy-url", json!(cluster.proxy_url)),
         ("disable-compression", json!(cluster.disable_compression)),
-        ("config", json!(file::find(&cluster.extensions, CLUSTER_EXTENSION).map(|entry| &entry.extension))),
+        ("config", json!(extension.map(|entry| &entry.extension))),
     ];
     Ok(fields.into_iter().filter(|(_, value)| *value != "" && *value != false).collect())
 }

@@ -5,6 +5,7 @@ mod gcp;
 mod oidc;
 
 use std::{
+    fs,
     sync::Arc,
     time::{Duration, SystemTime},
 };
@@ -54,7 +55,7 @@ impl Credential {
                 Ok(Self {
                     authorization: (!answer.token.is_empty()).then(|| bearer(&answer.token)).transpose()?,
                     certificate: (!pair[0].is_empty()).then(|| identity(pair[0], pair[1])).transpose()?,
-                    renew_at: answer.expiration_timestamp.map(|time| time.0.into()),
+                    renew_at: answer.expiry()?,
                     expires: true,
                 })
             }
@@ -79,7 +80,8 @@ impl Credential {
 fn authorization(user: &User) -> Result<Option<HeaderValue>> {
     let mut token = user.token.clone();
     if is_set(&user.token_file) {
-        match file::read("tokenFile", &user.token_file) {
+        // The name is not printed: it may be the token itself, and a token can look like any name.
+        match fs::read(&user.token_file).context("cannot read the tokenFile") {
             Ok(bytes) if !bytes.trim_ascii().is_empty() => token = String::from_utf8_lossy(&bytes).into_owned(),
             Err(error) if token.is_empty() => return Err(error),
             _ => ensure!(!token.is_empty(), "the tokenFile {} is empty", user.token_file.display()),

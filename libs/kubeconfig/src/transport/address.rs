@@ -25,7 +25,9 @@ pub struct Address {
 impl Address {
     /// Without a scheme it is `http`. An error calls the address `what`, and quotes none of it.
     pub fn parse(what: &str, text: &str, schemes: &[&str]) -> Result<Self> {
-        let invalid = || format!("{what} is not a valid URL. In a password, write / ? and # as %2F %3F and %23");
+        let invalid = || {
+            format!("{what} is not a valid URL. In a password, write / ? and # as %2F %3F and %23; in a path, @ as %40")
+        };
         let text = if text.contains("://") { text.to_owned() } else { format!("http://{}", text.trim()) };
         let url = Url::parse(&text).ok().with_context(invalid)?;
         ensure!(schemes.contains(&url.scheme()), "the scheme of {what} must be one of {}", schemes.join(", "));
@@ -40,6 +42,12 @@ impl Address {
             path: url.path().trim_end_matches('/').to_owned(),
             authority: url[Position::BeforeHost..Position::AfterPort].to_owned(),
         })
+    }
+
+    /// With the port even if it is the scheme's own.
+    pub fn host_and_port(&self) -> String {
+        let Self { host, port, .. } = self;
+        if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") }
     }
 
     pub fn has_tls(&self) -> bool {

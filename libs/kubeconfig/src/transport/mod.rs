@@ -4,5 +4,6 @@ mod address;
 mod route;
 mod socks;
 mod stream;
+mod tunnel;
 
 pub use self::{route::Route, stream::Stream};

@@ -1,23 +1,20 @@
 //! The way to one API server.
 
-use std::{future::ready, io, sync::Arc};
+use std::{io, sync::Arc};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use gatefold_net::{proxy::Proxies, tls};
 use http::{HeaderMap, Uri, header};
-use hyper_util::{
-    client::legacy::connect::{HttpConnector, proxy::Tunnel},
-    rt::TokioIo,
-};
+use hyper_util::client::legacy::connect::HttpConnector;
 use rustls::{
     CertificateError, ClientConfig, RootCertStore,
     pki_types::{CertificateDer, ServerName, pem::PemObject},
     sign::{CertifiedKey, SingleCertAndKey},
 };
 use tokio_rustls::TlsConnector;
-use tower::{ServiceExt, service_fn};
+use tower::ServiceExt;
 
-use super::{address::Address, socks, stream::Stream};
+use super::{address::Address, socks, stream::Stream, tunnel};
 use crate::{
     config::file::{self, Cluster},
     credential::basic,
@@ -93,15 +90,7 @@ impl Route {
         } else if self.is_forwarded_by(proxy) {
             stream.is_forwarded = true;
         } else {
-            let mut open = Some(TokioIo::new(stream));
-            let take_open = service_fn(move |_: Uri| {
-                ready(open.take().ok_or_else(|| io::Error::other("the connection is in use")))
-            });
-            let mut tunnel = Tunnel::new(Uri::default(), take_open);
-            if let Some([username, password]) = &proxy.login {
-                tunnel = tunnel.with_auth(basic(username, password)?);
-            }
-            stream = tunnel.oneshot(self.url_of("/")?).await?.into_inner();
+            stream = tunnel::connect(stream, proxy, &self.server).await?;
         }
         Ok(stream)
     }
@@ -123,8 +112,7 @@ impl Route {
 async fn dial(address: &Address) -> Result<Stream> {
     let mut connector = HttpConnector::new();
     connector.set_nodelay(true);
-    let host = if address.host.contains(':') { format!("[{}]", address.host) } else { address.host.clone() };
-    let stream = connector.oneshot(format!("http://{host}:{}", address.port).parse()?).await;
+    let stream = connector.oneshot(format!("http://{}", address.host_and_port()).parse()?).await;
     Ok(Stream::new(stream.map_err(|error| anyhow!("{}", anyhow!(error).root_cause()))?.into_inner()))
 }
 
@@ -156,6 +144,7 @@ fn explain(error: io::Error) -> anyhow::Error {
             anyhow!("its certificate is signed by an unknown authority; check the cluster's certificate-authority")
         }
         Some(rustls::Error::InvalidMessage(_)) => anyhow!("it does not speak TLS"),
+        Some(rustls::Error::InvalidCertificate(fault)) => anyhow!(tls::explain(fault)),
         _ => error.into(),
     }
 }

@@ -34,8 +34,16 @@ pub fn like_kubectl_it_finds_and_merges_kubeconfigs(bed: &Testbed) -> Result<()>
         Vec::from_iter(format!("\u{feff}{}", yaml.replace('\n', "\r\n")).encode_utf16().flat_map(u16::to_le_bytes));
     let ca = laptop.base64("kube/ca.crt")?;
     let bob_as_main = format!("users: [{{name: main, user: {{token: {bob}}}}}]");
+    laptop.write("dotfiles/kube/config", &yaml)?;
+    std::os::unix::fs::symlink("dotfiles/kube", laptop.path("linked"))?;
     laptop.compare([
         case("one file"),
+        case("`..` after a link").variables("KUBECONFIG=linked/config"),
+        own("a key beside an entry's body", yaml.replace("  context:", "  user: u\n  cluster: c\n  context:")),
+        own("a lone dash", format!("{yaml}extensions: [{{name: a, extension: [-, a, -]}}]")),
+        own("a namespace that cannot exist", yaml.replace("user: u}", "user: u, namespace: Team_A}")).seen("ann: get pods in Team_A"),
+        case("contents for a name").flags(r#"--kubeconfig={"token":"hunter2"}"#).fails("is its contents"),
+        case("contents in the variable").variables(format!("KUBECONFIG={{\"token\":\"hunter2{}\"}}", "x".repeat(300))).fails("is its contents"),
         case("the home folder's").variables("KUBECONFIG=").file(".kube/config", yaml.replace(ann, bob)).seen(BOB),
         case("a flag before the variable").flags("--kubeconfig=.kube/config").seen(BOB),
         case("missing, empty and repeated files").file("empty", "").variables("KUBECONFIG=:gone:empty:kube/config:kube/config:"),
@@ -169,11 +177,16 @@ pub fn like_kubectl_it_proves_who_the_user_is(bed: &Testbed) -> Result<()> {
         case("and before a flag's token").user(json!({"tokenFile": "token"})).flags(format!("--token={ann}")).seen(BOB),
         case("a token for a missing file").user(json!({"token": ann, "tokenFile": "gone"})),
         case("a missing token file").user(json!({"tokenFile": "gone"})).fails("cannot read the tokenFile"),
+        case("a token for its file's name").user(json!({"tokenFile": "sha256~hunter2"})).fails("cannot read the tokenFile"),
         case("a wrong token").user(json!({"token": "hunter2"})).fails(REJECTED),
         case("a token of two lines").user(json!({"token": "hunter2\nx"})).fails("control character"),
         case("a password, which this server ignores").user(json!({"username": "ann", "password": "hunter2"})).seen("anonymous: get pods in default"),
         case("X.509 version 1, and PKCS #1").user(pair("v1.crt", "v1.key")).seen(CAT),
         case("P-384 after its parameters").user(pair("ec.crt", "ec.key")).seen(CAT),
+        case("a key under another label")
+            .file("kube/relabelled.key", laptop.read("kube/ed.key")?.replace("PRIVATE", "EC PRIVATE"))
+            .user(pair("ed.crt", "relabelled.key"))
+            .seen(CAT),
         case("Ed25519").user(pair("ed.crt", "ed.key")).seen(CAT),
         case("one file for both").user(pair("both.pem", "both.pem")).seen(CAT),
         case("as data").user(json!({"client-certificate-data": laptop.base64("kube/v1.crt")?, "client-key-data": laptop.base64("kube/v1.key")?})).seen(CAT),
@@ -182,6 +195,9 @@ pub fn like_kubectl_it_proves_who_the_user_is(bed: &Testbed) -> Result<()> {
         case("no key").user(pair("ec.crt", "")).fails("needs its client-key"),
         case("a key for a path").user(pair("v1.crt", &key)).fails("must name a file"),
         case("a plugin").user(login("true")).seen(BOB),
+        case("a plugin's token that never expires")
+            .user(plugin("v1beta1", "true", json!({"token": bob, "expirationTimestamp": "9999-12-31T23:59:59Z"})))
+            .seen(BOB),
         case("a plugin on PATH")
             .user(with(login("true"), json!({"command": "sh", "args": ["-c", "echo \"$ANSWER\""]})))
             .seen(BOB),
@@ -269,7 +285,7 @@ pub fn like_kubectl_it_trusts_and_reaches_a_server(bed: &Testbed) -> Result<()> 
         case("SOCKS resolves the name")
             .cluster(json!({"server": named, "proxy-url": format!("socks5://{login}@{proxy}")}))
             .proxied("SOCKS kubernetes.default.svc with login"),
-        through(format!("http://ann:hunter2@{proxy}")).fails("authorization required"),
+        through(format!("http://ann:hunter2@{proxy}")).fails("407 Proxy Authentication Required"),
         through(format!("socks5://ann:hunter2@{proxy}")).fails("refuses the login"),
         through(format!("ftp://ann:hunter2@{proxy}")).fails("the scheme of proxy-url"),
         through(format!("http://ann:hunter2/@{proxy}")).fails("proxy-url is not a valid URL"),

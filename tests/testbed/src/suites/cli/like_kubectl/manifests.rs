@@ -22,6 +22,7 @@ pub fn like_kubectl_it_reads_manifests(bed: &Testbed) -> Result<()> {
         yaml("keys: {1: a, on: b, 'off': c, 0x10: d, 010: e, '<<': f}"),
         yaml("a: &a {p: 1, q: 2}\nb: {<<: *a, p: 3}\nc: {p: 3, <<: *a}\nd: {<<: [{q: 4}, *a]}"),
         yaml(&format!("a: &a yes\naliases: [{}]", "*a,".repeat(300))),
+        yaml("é: [é, -]\ndashes: [-,a, {b: -}, '[a, -]']\nscript: |\n  tr [a,-]"),
         yaml("tags: [!!str 1, !!int '2', !!binary aGk=, !own a]"),
         yaml("tab:\ta\nflow: [\n1]\nblock: |+\n  a\n\nfolded: >-\n  a\n  b"),
         [HEAD.as_bytes(), b"latin: caf\xe9 # \xe9\n"].concat(),
@@ -47,8 +48,17 @@ pub fn like_kubectl_it_reads_manifests(bed: &Testbed) -> Result<()> {
     laptop.write("overlay/thing.yaml", HEAD)?;
     laptop.write("overlay/kustomization.yaml", "resources: [thing.yaml]\nnamePrefix: prod-")?;
     let web = responder::start("text/plain", |_| Ok(HEAD.into()))?;
-    let sources =
-        ["-f tree", "-Rf tree", "-f tree/e.yaml -f tree/c.txt,tree/b", "-f tree/[ae].*", "-k overlay", "-f -"];
+    let sources = [
+        "-f tree/[^bc].*",
+        "-f tree/**.yml",
+        "--filename=tree/b --filename= --kustomize=",
+        "-f tree",
+        "-Rf tree",
+        "-f tree/e.yaml -f tree/c.txt,tree/b",
+        "-f tree/[ae].*",
+        "-k overlay",
+        "-f -",
+    ];
     lines.extend(sources.map(str::to_owned).into_iter().chain([format!("-f http://{web}/a.yaml --context other")]));
 
     let objects = |program: &str, words: &str, line: &str| {
