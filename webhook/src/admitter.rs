@@ -13,7 +13,7 @@ use gatefold_model::{
 };
 use gatefold_proto::{Mirror, v1::ConfirmRequest};
 use gatefold_review::{
-    Reply,
+    Outcome, Reply,
     claims::ClaimReview,
     pods::{NewPod, PodReview, Stage, Subject},
 };
@@ -76,11 +76,18 @@ impl Admitter {
         step: impl Fn(&[u8], &Confirmation) -> Result<Step, Rejection> + Sync,
     ) -> Result<Reply, Rejection> {
         let mut confirmation = Confirmation::NotAsked;
+        let mut asked_about = String::new();
         loop {
             // The review is decoded again after a confirmation, so that only its bytes are held during the wait.
             match review.process(|body| step(body, &confirmation)).await? {
-                Step::Reply(reply) => return Ok(reply),
+                Step::Reply(reply) => {
+                    if matches!(confirmation, Confirmation::Answered(_)) && reply.outcome != Outcome::Refused {
+                        self.confirmer.refund(&asked_about);
+                    }
+                    return Ok(reply);
+                }
                 Step::Confirm(question) => {
+                    asked_about.clone_from(&question.namespace);
                     // Boxed, so that the common case does not carry a gRPC call's state around.
                     let current = Box::pin(self.confirmer.current_mappings(question)).await;
                     confirmation = current.map_or(Confirmation::Unavailable, Confirmation::Answered);

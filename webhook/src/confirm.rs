@@ -62,6 +62,12 @@ impl Confirmer {
             }
         }
     }
+
+    /// For a question whose answer let its object in. The rate is a limit on asking in vain, and must not refuse a team
+    /// that applies many mappings with their pods.
+    pub fn refund(&self, namespace: &str) {
+        self.limiter.lock().give_back(namespace);
+    }
 }
 
 /// For each namespace that asked lately: when its whole burst is available again, and its slots.
@@ -85,6 +91,12 @@ impl RateLimiter {
         *refilled = later;
         Some(slots.clone())
     }
+
+    fn give_back(&mut self, namespace: &str) {
+        if let Some((refilled, _)) = self.0.get_mut(namespace) {
+            *refilled = refilled.checked_sub(INTERVAL).unwrap_or(*refilled);
+        }
+    }
 }
 
 #[cfg(test)]
@@ -98,6 +110,18 @@ mod tests {
         assert_eq!((0..1000).filter_map(|_| limiter.take("flood", now)).count(), 50);
         assert!(limiter.take("quiet", now).is_some());
         assert_eq!((0..1000).filter_map(|_| limiter.take("flood", now + Duration::from_secs(1))).count(), 10);
+    }
+
+    #[test]
+    fn a_question_that_is_given_back_costs_nothing_and_earns_nothing() {
+        let mut limiter = RateLimiter::default();
+        let now = Instant::now();
+        for _ in 0..1000 {
+            assert!(limiter.take("team", now).is_some());
+            limiter.give_back("team");
+        }
+        limiter.give_back("team");
+        assert_eq!((0..1000).filter_map(|_| limiter.take("team", now)).count(), 50);
     }
 
     #[test]

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use futures::future::try_join_all;
 use gatefold_testbed::{
     ids::{ARRIA10, NLB3},
@@ -43,5 +43,6 @@ pub async fn run(sandbox: &Arc<Sandbox>) -> Result<()> {
             .filter_map(|replica| replica.metric("gatefold_webhook_confirmations_total", &[("outcome", outcome)]).ok());
         report(format!("questions to a controller, {outcome}"), counts.map(|count| count as u64).sum::<u64>());
     }
+    ensure!(refusals.is_empty() && refused_reviews == 0, "a pod was refused although its mapping existed");
     Ok(())
 }
