@@ -50,6 +50,7 @@ faults:
   # Evict a pod once its device has had a fault for this long, such as 1m. The controller then may evict any pod.
   evictAfter: ""
   # How often in 24 hours an agent may rebind an idle card that a load or a reset left disabled.
+  # Only a privileged agent can: see agent.privileged.
   autoRecoverTries: 0
 
 placement:
@@ -179,7 +180,8 @@ webhook:
 agent:
   # driver, reset or reload. If empty: driver in mode af, unless `privileged` is set, and otherwise reset.
   betweenTenants: ""
-  # The agent is privileged whenever the values above need it. Set this if annotations take nodes out of mode af.
+  # The agent is privileged outside mode af, and where it resets cards between tenants. Set this if annotations take
+  # nodes out of mode af, or to repair cards in that mode.
   privileged: false
   # In mode region, offer each OFS (Agilex) card as one region and program it, in place of offering its functions.
   programOfs: false

@@ -99,7 +99,7 @@ serviceAccountName: gatefold-{{ last . }}
 # A Service's variables, such as GATEFOLD_WEBHOOK_PORT, share their prefix with the settings.
 enableServiceLinks: false
 nodeSelector:
-  {{- toYaml (merge (dict "kubernetes.io/os" "linux") $values.nodeSelector) | nindent 2 }}
+  {{- toYaml (merge (dict "kubernetes.io/os" "linux") ($values.nodeSelector | default dict)) | nindent 2 }}
 {{- range $field := list "priorityClassName" "tolerations" }}
 {{- with get $values $field }}
 {{ toYaml (dict $field .) }}
@@ -160,6 +160,19 @@ args:
   {{- range (get $root.Values (last .)).extraArgs }}
   - {{ quote . }}
   {{- end }}
+{{- end }}
+
+{{- define "gatefold.betweenTenants" -}}
+{{- $staysInAf := and (eq .Values.mode "af") (not .Values.agent.privileged) }}
+{{- .Values.agent.betweenTenants | default (ternary "driver" "reset" $staysInAf) }}
+{{- end }}
+
+{{/* "true" or "false". */}}
+{{- define "gatefold.isAgentPrivileged" -}}
+{{- $agent := .Values.agent }}
+{{- $resetsAlveo := and $agent.alveo.enabled $agent.alveo.resetBetweenTenants }}
+{{- $resetsPorts := ne (include "gatefold.betweenTenants" .) "driver" }}
+{{- or $agent.privileged (ne .Values.mode "af") $resetsPorts $resetsAlveo | empty | not }}
 {{- end }}
 
 {{- define "gatefold.confined" -}}

@@ -1,4 +1,4 @@
-{{- $domains := concat (list "fpga.intel.com" "gatefold.dev" "cards.gatefold.dev") .Values.guardedDomains | uniq }}
+{{- $domains := concat (list "fpga.intel.com" "gatefold.dev" "cards.gatefold.dev") (.Values.guardedDomains | default list) | uniq }}
 {{- $prefixes := ternary (list "intel.com/fpga-") list .Values.legacyApi.enabled }}
 {{- range $domains }}{{ $prefixes = append $prefixes (print . "/") }}{{ end }}
 {{- $prefixes = concat $prefixes (.Values.guardedPrefixes | default list) }}

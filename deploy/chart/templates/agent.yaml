@@ -2,13 +2,15 @@
 {{- $agent := .Values.agent }}
 {{- $dra := .Values.dra | default dict }}
 {{- $cdiDir := $dra.cdiDir | default "/var/run/cdi" }}
-{{- $staysInAf := and (eq .Values.mode "af") (not $agent.privileged) }}
-{{- $betweenTenants := $agent.betweenTenants | default (ternary "driver" "reset" $staysInAf) }}
+{{- $betweenTenants := include "gatefold.betweenTenants" . }}
 {{- $resetsAlveo := and $agent.alveo.enabled $agent.alveo.resetBetweenTenants }}
-{{- $privileged := or $resetsAlveo (not (and $staysInAf (eq $betweenTenants "driver"))) }}
+{{- $privileged := include "gatefold.isAgentPrivileged" . | eq "true" }}
 {{- $given := $agent.securityContext | default dict }}
 {{- if and (hasKey $given "privileged") (ne (toString $given.privileged) (toString $privileged)) }}
 {{- fail "agent.securityContext.privileged follows from other values; see mode and agent.privileged" }}
+{{- end }}
+{{- if and (or $given.runAsNonRoot ($agent.podSecurityContext).runAsNonRoot) (not (hasKey $given "runAsUser")) (ne (toString $given.runAsNonRoot) "false") }}
+{{- fail "the agent runs as root, which owns kubelet's sockets, so kubelet would not start it with runAsNonRoot" }}
 {{- end }}
 {{- if not (has (toString ((($agent.updateStrategy).rollingUpdate).maxSurge | default 0)) (list "0" "0%")) }}
 {{- fail "agent.updateStrategy may not surge: with two agents on a node, the older one's exit withdraws the devices" }}

@@ -6,7 +6,7 @@ metadata:
   name: gatefold
   namespace: {{ quote .Release.Namespace }}
   labels:
-    {{- include "gatefold.labels" . | fromYaml | merge (dict) .Values.podMonitor.labels | toYaml | nindent 4 }}
+    {{- include "gatefold.labels" . | fromYaml | merge (dict) (.Values.podMonitor.labels | default dict) | toYaml | nindent 4 }}
 spec:
   selector:
     matchLabels: {app.kubernetes.io/name: gatefold}
@@ -23,11 +23,12 @@ metadata:
   name: gatefold
   namespace: {{ quote .Release.Namespace }}
   labels:
-    {{- include "gatefold.labels" . | fromYaml | merge (dict) .Values.prometheusRule.labels | toYaml | nindent 4 }}
+    {{- include "gatefold.labels" . | fromYaml | merge (dict) (.Values.prometheusRule.labels | default dict) | toYaml | nindent 4 }}
 spec:
   {{- .Files.Get "alerts.yaml" | trim | nindent 2 }}
 {{- end }}
 {{- if (.Values.grafanaDashboard).enabled }}
+{{- $labels := .Values.grafanaDashboard.labels | default (dict "grafana_dashboard" "1") }}
 ---
 apiVersion: v1
 kind: ConfigMap
@@ -35,7 +36,7 @@ metadata:
   name: gatefold-dashboard
   namespace: {{ quote .Release.Namespace }}
   labels:
-    {{- include "gatefold.labels" . | fromYaml | merge (dict) .Values.grafanaDashboard.labels | toYaml | nindent 4 }}
+    {{- include "gatefold.labels" . | fromYaml | merge (dict) $labels | toYaml | nindent 4 }}
 data:
   gatefold.json: {{ .Files.Get "dashboard.json" | quote }}
 {{- end }}

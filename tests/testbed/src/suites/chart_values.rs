@@ -23,6 +23,8 @@ pub const SUITE: Suite = Suite {
         registries_and_alveo_resets_reach_their_daemons,
         the_last_releases_values_give_what_the_defaults_give,
         values_that_could_not_work_are_refused,
+        a_value_that_is_left_empty_is_taken_as_empty_or_named,
+        the_notes_name_values_that_have_no_effect,
     ],
 };
 
@@ -368,19 +370,57 @@ fn registries_and_alveo_resets_reach_their_daemons(bed: &Testbed) -> Result<()> 
     Ok(())
 }
 
+fn default_values() -> Result<Value> {
+    Ok(serde_saphyr::from_str(&fs::read_to_string(checkout("deploy/chart/values.yaml"))?)?)
+}
+
+/// Values that name only the defaults for which `change` has another value.
+fn changed(defaults: &Value, change: &impl Fn(&Value) -> Option<Value>) -> Option<Value> {
+    change(defaults).or_else(|| {
+        let fields = defaults.as_object()?.iter().filter_map(|(key, value)| Some((key, changed(value, change)?)));
+        Some(Value::from_iter(fields)).filter(|fields| *fields != json!({}))
+    })
+}
+
+fn with_every_switch_on(defaults: &Value) -> Value {
+    changed(defaults, &|value| (*value == false).then_some(json!(true))).unwrap_or_default()
+}
+
+/// A key with nothing after it is a null, with which Helm removes the chart's default.
+fn a_value_that_is_left_empty_is_taken_as_empty_or_named(bed: &Testbed) -> Result<()> {
+    let defaults = default_values()?;
+    let is_empty = |value: &Value| [json!({}), json!([]), json!("")].contains(value);
+    let nulls = changed(&defaults, &|value| is_empty(value).then_some(Value::Null)).unwrap_or_default();
+    let (switches, nulls) = (with_every_switch_on(&defaults), bed.sandbox.write("nulls.json", nulls.to_string())?);
+    assert_eq!(render_with(bed, &switches, &["--values", &nulls])?, render(bed, switches)?);
+
+    ["mode", "agent", "log.format", "agent.hostRoot", "agent.alveo.enabled"].into_iter().try_for_each(|path| {
+        let missing = format!("missing property '{}'", path.rsplit('.').next().unwrap_or_default());
+        fails_with(render_with(bed, &json!({}), &[&format!("--set={path}=null")]).map(drop), &[&missing])
+    })
+}
+
+fn the_notes_name_values_that_have_no_effect(bed: &Testbed) -> Result<()> {
+    let chart = checkout("deploy/chart").display().to_string();
+    for (values, warns) in [
+        ("faults.autoRecoverTries=2", true),
+        ("faults.autoRecoverTries=2,mode=region", false),
+        ("dra.podApi=dra", true),
+        ("dra.nodeApi=dra", true),
+        ("dra.nodeApi=dra,dra.enabled=true", false),
+    ] {
+        let install = ["install", "notes", &chart, "--dry-run=client", "--set=crds.install=false", "--set", values];
+        assert_eq!(bed.kube.helm(&install)?.contains("has no effect"), warns, "{values}");
+    }
+    Ok(())
+}
+
 /// With `--reuse-values`, Helm renders the new templates with the old chart's defaults.
 fn the_last_releases_values_give_what_the_defaults_give(bed: &Testbed) -> Result<()> {
     let chart = copy_chart(bed, "reused")?;
     fs::copy(checkout("tests/released/values.yaml"), format!("{chart}/values.yaml"))?;
-    let most = json!({
-        "mode": "region",
-        "legacyApi": {"enabled": true},
-        "applications": {"enabled": true},
-        "networkPolicy": {"enabled": true},
-        "podMonitor": {"enabled": true},
-        "webhook": {"hostNetwork": true},
-        "agent": {"alveo": {"enabled": true}, "cards": "version: 1\n"},
-    });
+    let mut most = with_every_switch_on(&default_values()?);
+    (most["mode"], most["agent"]["cards"]) = (json!("region"), json!("version: 1\n"));
     for values in [json!({}), most] {
         let (reused, fresh) =
             (helm_template(bed, &chart, &values, &["--set=crds.install=false"])?, render(bed, values)?);
@@ -398,6 +438,7 @@ fn values_that_could_not_work_are_refused(bed: &Testbed) -> Result<()> {
         (json!({"agent": {"image": {"repository": "fpga/agent:1"}}}), "/agent/image/repository"),
         (json!({"agent": {"updateStrategy": {"rollingUpdate": {"maxSurge": "10%"}}}}), "may not surge"),
         (json!({"agent": {"securityContext": {"privileged": true}}}), "agent.privileged"),
+        (json!({"agent": {"podSecurityContext": {"runAsNonRoot": true}}}), "the agent runs as root"),
         (json!({"agent": {"xclbinLabel": "container_file_t"}}), "/agent/xclbinLabel"),
         (json!({"webhook": {"port": 8080}}), "must differ"),
         (json!({"webhook": {"port": 443}}), "/webhook/port"),
