@@ -27,6 +27,7 @@ pub mod playground;
 pub mod plugin;
 pub mod process;
 pub mod proxy;
+mod reader;
 pub mod registry;
 pub mod rendered_chart;
 mod responder;

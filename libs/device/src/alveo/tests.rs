@@ -244,6 +244,8 @@ fn an_f2_slot_is_one_card_whatever_it_holds_and_its_mailbox_is_none() {
         ["0000:34:00.0 AWS F2 0 None", "0000:36:00.0 AWS F2 2 Some(NoDriver)", "0000:38:00.0 AWS F2 3 Some(NoDriver)"]
     );
     assert_eq!(offered(&tree.host), ["0000:34:00.0 amd.com/f2-0 /dev/dri/renderD128 Healthy"]);
+    let refusal = tree.host.check_recover(&tree.host.cards().unwrap()[0]).unwrap_err().to_string();
+    assert!(refusal.contains("it is a slot on AWS"), "{refusal}");
 }
 
 #[test]

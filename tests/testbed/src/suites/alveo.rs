@@ -5,7 +5,10 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use serde_json::json;
 
-use super::families::{U55C, U55C_SHELL, alias, nodes_in, start, wait_for_cards, xclbin};
+use super::{
+    dra::fixtures::{claim, claiming, is_undisturbed, status_field},
+    families::{U55C, U55C_SHELL, alias, nodes_in, start, wait_for_cards, xclbin},
+};
 use crate::{
     Testbed,
     cluster::{Level, NODE},
@@ -29,6 +32,7 @@ pub const SUITE: Suite = Suite {
         a_card_that_cannot_be_reset_stays_out_and_says_why,
         a_wedged_u30_is_reset_whole_on_request_or_unasked_and_never_under_a_holder,
         pods_of_one_namespace_with_one_xclbin_share_a_card,
+        two_pods_share_a_claim_and_its_card_is_reset_only_after_both,
     ],
 };
 
@@ -175,4 +179,27 @@ fn pods_of_one_namespace_with_one_xclbin_share_a_card(bed: &Testbed) -> Result<(
     neighbour.wait_until_running("patient")?;
     assert_eq!(card.resets()?, 3);
     Ok(())
+}
+
+fn two_pods_share_a_claim_and_its_card_is_reset_only_after_both(bed: &Testbed) -> Result<()> {
+    let (kube, card) = (&bed.kube, bed.cards()?.plug_board(Board::alveo(FIRST, U55C_SHELL))?);
+    bed.start_agent_with("af", &[RESETS])?;
+    wait_for_resets(&card, 1)?;
+    bed.gatefold()?.set_api(NODE, "dra")?;
+    kube.apply(&alias("card", U55C))?;
+    kube.apply(&claim("shared", &status_field(kube, "fpgaalias/card", "deviceClass")?))?;
+    for pod in ["first", "second"] {
+        kube.start(&claiming(bed, pod, "shared")?)?;
+        assert_eq!(nodes_in(bed, pod, MAIN)?, [format!("{FIRST} render")]);
+    }
+
+    kube.delete("pod/first")?;
+    bed.wait_for_inventory("/cards/0/devices/0/holder/pod", "second")?;
+    consistently(Duration::from_secs(2), "the card is not reset under its other pod", || {
+        ensure!(card.resets()? == 1);
+        Ok(())
+    })?;
+    is_undisturbed(bed, "second")?;
+    kube.delete("pod/second")?;
+    wait_for_resets(&card, 2)
 }

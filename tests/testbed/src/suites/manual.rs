@@ -5,7 +5,7 @@ use std::fs;
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
-use crate::{Testbed, checkout, net, rendered_chart::UNADMITTED_LABEL, wait::eventually};
+use crate::{Testbed, checkout, net, reader::blocks, rendered_chart::UNADMITTED_LABEL, wait::eventually};
 
 /// The testbed does not have these programs' kinds.
 const FOREIGN_GROUPS: [&str; 2] = ["cert-manager.io/", "kustomize.config.k8s.io/"];
@@ -18,7 +18,7 @@ pub fn the_manuals_objects_and_chart_values_are_valid(bed: &Testbed) -> Result<(
     for page in fs::read_dir(checkout("docs"))?.flatten().map(|file| file.path()) {
         let (name, text) = (page.display().to_string(), fs::read_to_string(&page)?);
         let mut whole = String::new();
-        for block in text.split("```yaml\n").skip(1).filter_map(|rest| rest.split("```").next()) {
+        for block in blocks(&text, "yaml") {
             for mut example in serde_saphyr::from_multiple::<Value>(block).context(name.clone())? {
                 let is_value = |key: &String| defaults.get(key).is_some();
                 if example.as_object().is_some_and(|keys| keys.keys().all(is_value)) {

@@ -7,6 +7,7 @@
 mod admission;
 mod alerts;
 mod alveo;
+mod amd_guide;
 mod amd_plugin;
 mod applications;
 mod availability;
@@ -77,6 +78,7 @@ pub const SUITES: &[Suite] = &[
     sharing::SUITE,
     delivery::SUITE,
     tutorial::SUITE,
+    amd_guide::SUITE,
     cli::EXPLAIN,
     cli::DRA,
     published::SUITE,

@@ -23,6 +23,7 @@ pub const SUITE: Suite = Suite {
     setup: Setup { level: Level::Node, cards: true, gatefold: Some(Replicas::new(1, 1)) },
     tests: tests![
         two_cards_take_two_loads_and_a_wrong_or_missing_hint_costs_only_loads,
+        a_pod_of_higher_priority_takes_a_held_port_and_gets_its_own_function,
         labels_follow_the_cards_the_agent_and_the_switch,
     ],
 };
@@ -111,6 +112,21 @@ fn a_pod_comes_while_the_controller_is_silent(bed: &Testbed) -> Result<()> {
     controller.resume()?;
     assert_eq!(bed.function_found("user")?, NLB3);
     Ok(())
+}
+
+fn a_pod_of_higher_priority_takes_a_held_port_and_gets_its_own_function(bed: &Testbed) -> Result<()> {
+    let (kube, [card]) = (&bed.kube, bed.plug()?);
+    bed.start_agent("region")?;
+    map_functions(bed)?;
+    kube.run(&["create", "priorityclass", "urgent", "--value=1000"])?;
+    assert_eq!(bed.run_pod("batch", NLB3)?, NLB3);
+
+    let urgent = Pod::requesting("urgent", NLB0).reporting_ports(bed.cards()?);
+    kube.apply(&urgent.with("priorityClassName", json!("urgent")))?;
+    kube.wait_for_event("batch", "Preempted")?;
+    assert_eq!(bed.function_found("urgent")?, NLB0);
+    bed.wait_for_holder(&card, "urgent")?;
+    kube.delete("priorityclass/urgent")
 }
 
 fn labels_follow_the_cards_the_agent_and_the_switch(bed: &Testbed) -> Result<()> {

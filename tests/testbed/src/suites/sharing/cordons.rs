@@ -7,7 +7,7 @@ use crate::{
     cluster::NODE,
     expect::fails_with,
     ids::*,
-    manifest::{MAIN, Pod, function},
+    manifest::{MAIN, Pod, function, object},
     simulator::CardSpec,
     testbed::Testbed,
     wait::{consistently, eventually},
@@ -20,19 +20,22 @@ fn set_cordons(bed: &Testbed, node: &str, cordons: Value, flags: &[&str]) -> Res
     Ok(serde_json::from_str::<Value>(&stored)?["spec"]["cordons"].take())
 }
 
+/// Gives a user some verbs on `fpganodes`, through a ClusterRole and a binding of the same name.
+fn grant(bed: &Testbed, user: &str, verbs: &str) -> Result<()> {
+    let verbs = Vec::from_iter(verbs.split(','));
+    let rules = json!([{"apiGroups": ["gatefold.dev"], "resources": ["fpganodes"], "verbs": verbs}]);
+    bed.kube.apply(&json!({"apiVersion": "rbac.authorization.k8s.io/v1", "kind": "ClusterRole", "metadata": {"name": user}, "rules": rules}))?;
+    bed.kube.run(&["create", "clusterrolebinding", user, "--clusterrole", user, "--user", user]).map(drop)
+}
+
 pub fn cordons_need_their_verb_and_the_server_owns_their_time(bed: &Testbed) -> Result<()> {
     let (kube, node) = (&bed.kube, "rack-7");
     bed.cards()?.plug(CardSpec::dfl(SLOTS[0]))?;
     let start_agent = || bed.gatefold()?.start_agent(node, bed.cards()?.root(), "af", &[]);
     let agent = start_agent()?;
     eventually("the FpgaNode", || kube.get(&format!("fpganode/{node}")))?;
-    for (user, verbs) in
-        [("editor", json!(["get", "patch", "delete"])), ("operator", json!(["get", "patch", "cordon"]))]
-    {
-        let rules = json!([{"apiGroups": ["gatefold.dev"], "resources": ["fpganodes"], "verbs": verbs}]);
-        kube.apply(&json!({"apiVersion": "rbac.authorization.k8s.io/v1", "kind": "ClusterRole", "metadata": {"name": user}, "rules": rules}))?;
-        kube.run(&["create", "clusterrolebinding", user, "--clusterrole", user, "--user", user])?;
-    }
+    grant(bed, "editor", "get,patch,delete")?;
+    grant(bed, "operator", "get,patch,cordon")?;
     const FORGED: &str = "2001-01-01T00:00:00Z";
     let cordon = |reason| json!([{"pciAddress": SLOTS[0], "reason": reason, "since": FORGED}]);
     let needs_verb = &["editor needs the verb cordon on fpganodes/rack-7"];
@@ -78,6 +81,30 @@ pub fn cordons_need_their_verb_and_the_server_owns_their_time(bed: &Testbed) -> 
         fails_with(kube.get(&format!("fpganode/{node}")), &["not found"])
     })?;
     kube.run(&["delete", "clusterrolebindings,clusterroles", "editor", "operator"]).map(drop)
+}
+
+pub fn shares_need_their_own_verb(bed: &Testbed) -> Result<()> {
+    let (kube, inventory) = (&bed.kube, "fpganode/rack-8");
+    grant(bed, "cordoner", "get,patch,delete,cordon")?;
+    grant(bed, "sharer", "get,patch,delete,share")?;
+    let share = json!({"pciAddress": SLOTS[0], "namespace": "team-a", "name": "vadd", "maxPods": 2});
+    kube.apply(&object("FpgaNode", "rack-8", json!({"shares": [share]})))?;
+
+    let hand_over = r#"--patch=[{"op": "replace", "path": "/spec/shares/0/namespace", "value": "team-b"}]"#;
+    let unshare = r#"--patch=[{"op": "remove", "path": "/spec/shares"}]"#;
+    for change in [
+        &["patch", inventory, "--type=json", hand_over][..],
+        &["patch", inventory, "--type=json", unshare],
+        &["delete", inventory],
+    ] {
+        let try_as = |user| kube.run(&[change, &["--dry-run=server", "--as", user]].concat());
+        eventually("the roles and the policy", || {
+            fails_with(try_as("cordoner"), &["cordoner needs the verb share on fpganodes/rack-8"])?;
+            try_as("sharer")
+        })?;
+    }
+    kube.delete(inventory)?;
+    kube.run(&["delete", "clusterrolebindings,clusterroles", "cordoner", "sharer"]).map(drop)
 }
 
 pub fn a_cordon_spares_its_holder_and_outlasts_the_controller(bed: &Testbed) -> Result<()> {
