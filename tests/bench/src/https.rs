@@ -9,11 +9,7 @@ use http::{Request, Uri, header::HOST, request::Builder};
 use http_body_util::{BodyExt, Full};
 use hyper::client::conn::http1::{self, SendRequest};
 use hyper_util::rt::TokioIo;
-use rustls::{
-    ClientConfig, DigitallySignedStruct, SignatureScheme,
-    client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
-    pki_types::{CertificateDer, ServerName, UnixTime},
-};
+use rustls::ClientConfig;
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     net::TcpStream,
@@ -40,9 +36,8 @@ impl Endpoint {
         let address = url.authority().and_then(|authority| authority.as_str().parse::<SocketAddr>().ok());
         let address = address.filter(|address| address.ip().is_loopback() && url.scheme_str() == Some("https"));
         let address = address.context("the peer must be on loopback, as https://127.0.0.1:PORT/PATH")?;
-        let mut tls = ClientConfig::clone(&self.tls);
-        let schemes = tls.crypto_provider().signature_verification_algorithms.supported_schemes();
-        tls.dangerous().set_certificate_verifier(Arc::new(AnyCertificate(schemes)));
+        let mut tls = gatefold_net::tls::unverified_client_config()?;
+        tls.alpn_protocols = self.tls.alpn_protocols.clone();
         Ok(Self { address, path: url.path().to_owned(), tls: tls.into() })
     }
 
@@ -82,43 +77,5 @@ impl Connection {
         let (status, body) = (response.status(), response.collect().await?.to_bytes());
         ensure!(status.is_success(), "{status}: {:.500}", String::from_utf8_lossy(&body));
         Ok(body)
-    }
-}
-
-#[derive(Debug)]
-struct AnyCertificate(Vec<SignatureScheme>);
-
-impl ServerCertVerifier for AnyCertificate {
-    fn verify_server_cert(
-        &self,
-        _: &CertificateDer,
-        _: &[CertificateDer],
-        _: &ServerName,
-        _: &[u8],
-        _: UnixTime,
-    ) -> Result<ServerCertVerified, rustls::Error> {
-        Ok(ServerCertVerified::assertion())
-    }
-
-    fn verify_tls12_signature(
-        &self,
-        _: &[u8],
-        _: &CertificateDer,
-        _: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        Ok(HandshakeSignatureValid::assertion())
-    }
-
-    fn verify_tls13_signature(
-        &self,
-        _: &[u8],
-        _: &CertificateDer,
-        _: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        Ok(HandshakeSignatureValid::assertion())
-    }
-
-    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.0.clone()
     }
 }
