@@ -1,6 +1,6 @@
 # The images that `cargo xtask dist` writes as archives, for those who would rather build them from its binaries:
 #
-#   docker build --platform linux/arm64 --file deploy/Dockerfile --target agent --tag gatefold/agent:0.1.0 dist
+#   docker build --platform linux/arm64 --file deploy/Dockerfile --target agent --tag gatefold/agent:0.2.0 dist
 
 # Builders differ in the PATH that they give an image without one.
 FROM scratch AS empty

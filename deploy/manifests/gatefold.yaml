@@ -9,7 +9,7 @@ metadata:
     app.kubernetes.io/instance: gatefold
     app.kubernetes.io/name: gatefold
     app.kubernetes.io/part-of: gatefold
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
     app.kubernetes.io/component: controller
   namespace: "gatefold-system"
 spec:
@@ -29,7 +29,7 @@ metadata:
     app.kubernetes.io/instance: gatefold
     app.kubernetes.io/name: gatefold
     app.kubernetes.io/part-of: gatefold
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
     app.kubernetes.io/component: webhook
   namespace: "gatefold-system"
 spec:
@@ -50,7 +50,7 @@ metadata:
     app.kubernetes.io/instance: gatefold
     app.kubernetes.io/name: gatefold
     app.kubernetes.io/part-of: gatefold
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
     app.kubernetes.io/component: controller
   namespace: "gatefold-system"
 ---
@@ -63,7 +63,7 @@ metadata:
     app.kubernetes.io/instance: gatefold
     app.kubernetes.io/name: gatefold
     app.kubernetes.io/part-of: gatefold
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
     app.kubernetes.io/component: webhook
   namespace: "gatefold-system"
 ---
@@ -76,7 +76,7 @@ metadata:
     app.kubernetes.io/instance: gatefold
     app.kubernetes.io/name: gatefold
     app.kubernetes.io/part-of: gatefold
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
     app.kubernetes.io/component: agent
   namespace: "gatefold-system"
 ---
@@ -89,7 +89,7 @@ metadata:
     app.kubernetes.io/instance: gatefold
     app.kubernetes.io/name: gatefold
     app.kubernetes.io/part-of: gatefold
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
     app.kubernetes.io/component: webhook
 rules:
   - apiGroups: [gatefold.dev]
@@ -105,7 +105,7 @@ metadata:
     app.kubernetes.io/instance: gatefold
     app.kubernetes.io/name: gatefold
     app.kubernetes.io/part-of: gatefold
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
     app.kubernetes.io/component: agent
 rules:
   - apiGroups: [gatefold.dev]
@@ -122,7 +122,7 @@ metadata:
     app.kubernetes.io/instance: gatefold
     app.kubernetes.io/name: gatefold
     app.kubernetes.io/part-of: gatefold
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
     app.kubernetes.io/component: viewer
 rules:
   - apiGroups: [fpga.intel.com]
@@ -154,7 +154,7 @@ metadata:
     app.kubernetes.io/instance: gatefold
     app.kubernetes.io/name: gatefold
     app.kubernetes.io/part-of: gatefold
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
     app.kubernetes.io/component: bitstream-editor
 rules:
   - apiGroups: [gatefold.dev]
@@ -171,7 +171,7 @@ metadata:
     app.kubernetes.io/instance: gatefold
     app.kubernetes.io/name: gatefold
     app.kubernetes.io/part-of: gatefold
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
     app.kubernetes.io/component: card-operator
 rules:
   - apiGroups: [gatefold.dev]
@@ -194,7 +194,7 @@ metadata:
     app.kubernetes.io/instance: gatefold
     app.kubernetes.io/name: gatefold
     app.kubernetes.io/part-of: gatefold
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
     app.kubernetes.io/component: pull-secret-reader
 rules:
   - apiGroups: [""]
@@ -211,7 +211,7 @@ metadata:
     app.kubernetes.io/instance: gatefold
     app.kubernetes.io/name: gatefold
     app.kubernetes.io/part-of: gatefold
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
     app.kubernetes.io/component: controller
 rules:
   - apiGroups: [fpga.intel.com]
@@ -284,7 +284,7 @@ metadata:
     app.kubernetes.io/instance: gatefold
     app.kubernetes.io/name: gatefold
     app.kubernetes.io/part-of: gatefold
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
     app.kubernetes.io/component: controller
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: gatefold-controller}
 subjects:
@@ -299,7 +299,7 @@ metadata:
     app.kubernetes.io/instance: gatefold
     app.kubernetes.io/name: gatefold
     app.kubernetes.io/part-of: gatefold
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
     app.kubernetes.io/component: webhook
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: gatefold-webhook}
 subjects:
@@ -314,7 +314,7 @@ metadata:
     app.kubernetes.io/instance: gatefold
     app.kubernetes.io/name: gatefold
     app.kubernetes.io/part-of: gatefold
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
     app.kubernetes.io/component: agent
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: gatefold-agent}
 subjects:
@@ -331,7 +331,7 @@ metadata:
     app.kubernetes.io/instance: gatefold
     app.kubernetes.io/name: gatefold
     app.kubernetes.io/part-of: gatefold
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
     app.kubernetes.io/component: capacity-viewer
   namespace: "gatefold-system"
 rules:
@@ -349,7 +349,7 @@ metadata:
     app.kubernetes.io/instance: gatefold
     app.kubernetes.io/name: gatefold
     app.kubernetes.io/part-of: gatefold
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
     app.kubernetes.io/component: controller
   namespace: "gatefold-system"
 # RBAC cannot limit `create` to a name.
@@ -388,7 +388,7 @@ metadata:
     app.kubernetes.io/instance: gatefold
     app.kubernetes.io/name: gatefold
     app.kubernetes.io/part-of: gatefold
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
     app.kubernetes.io/component: controller
   namespace: "gatefold-system"
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: gatefold-controller}
@@ -405,7 +405,7 @@ metadata:
     app.kubernetes.io/instance: gatefold
     app.kubernetes.io/name: gatefold
     app.kubernetes.io/part-of: gatefold
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
     app.kubernetes.io/component: controller
   namespace: "gatefold-system"
 spec:
@@ -425,7 +425,7 @@ metadata:
     app.kubernetes.io/instance: gatefold
     app.kubernetes.io/name: gatefold
     app.kubernetes.io/part-of: gatefold
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
     app.kubernetes.io/component: webhook
   namespace: "gatefold-system"
 spec:
@@ -445,7 +445,7 @@ metadata:
     app.kubernetes.io/instance: gatefold
     app.kubernetes.io/name: gatefold
     app.kubernetes.io/part-of: gatefold
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
   name: gatefold-agent
   namespace: gatefold-system
 spec:
@@ -463,7 +463,7 @@ spec:
         app.kubernetes.io/instance: gatefold
         app.kubernetes.io/name: gatefold
         app.kubernetes.io/part-of: gatefold
-        app.kubernetes.io/version: 0.1.0
+        app.kubernetes.io/version: 0.2.0
     spec:
       serviceAccountName: gatefold-agent
       # A Service's variables, such as GATEFOLD_WEBHOOK_PORT, share their prefix with the settings.
@@ -486,7 +486,7 @@ spec:
       terminationGracePeriodSeconds: 30
       containers:
         - name: agent
-          image: "gatefold/agent:0.1.0"
+          image: "gatefold/agent:0.2.0"
           imagePullPolicy: Never
           terminationMessagePolicy: FallbackToLogsOnError
           resources:
@@ -569,7 +569,7 @@ metadata:
     app.kubernetes.io/instance: gatefold
     app.kubernetes.io/name: gatefold
     app.kubernetes.io/part-of: gatefold
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
   name: gatefold-controller
   namespace: gatefold-system
 spec:
@@ -587,7 +587,7 @@ spec:
         app.kubernetes.io/instance: gatefold
         app.kubernetes.io/name: gatefold
         app.kubernetes.io/part-of: gatefold
-        app.kubernetes.io/version: 0.1.0
+        app.kubernetes.io/version: 0.2.0
     spec:
       serviceAccountName: gatefold-controller
       # A Service's variables, such as GATEFOLD_WEBHOOK_PORT, share their prefix with the settings.
@@ -620,7 +620,7 @@ spec:
               app.kubernetes.io/component: controller
       containers:
         - name: controller
-          image: "gatefold/controller:0.1.0"
+          image: "gatefold/controller:0.2.0"
           imagePullPolicy: Never
           terminationMessagePolicy: FallbackToLogsOnError
           resources:
@@ -670,7 +670,7 @@ metadata:
     app.kubernetes.io/instance: gatefold
     app.kubernetes.io/name: gatefold
     app.kubernetes.io/part-of: gatefold
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
   name: gatefold-webhook
   namespace: gatefold-system
 spec:
@@ -688,7 +688,7 @@ spec:
         app.kubernetes.io/instance: gatefold
         app.kubernetes.io/name: gatefold
         app.kubernetes.io/part-of: gatefold
-        app.kubernetes.io/version: 0.1.0
+        app.kubernetes.io/version: 0.2.0
     spec:
       serviceAccountName: gatefold-webhook
       # A Service's variables, such as GATEFOLD_WEBHOOK_PORT, share their prefix with the settings.
@@ -722,7 +722,7 @@ spec:
       automountServiceAccountToken: false
       containers:
         - name: webhook
-          image: "gatefold/webhook:0.1.0"
+          image: "gatefold/webhook:0.2.0"
           imagePullPolicy: Never
           terminationMessagePolicy: FallbackToLogsOnError
           resources:
@@ -783,7 +783,7 @@ metadata:
     app.kubernetes.io/instance: gatefold
     app.kubernetes.io/name: gatefold
     app.kubernetes.io/part-of: gatefold
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
 webhooks:
   - name: translate.gatefold.dev
     admissionReviewVersions: [v1]
@@ -834,7 +834,7 @@ metadata:
     app.kubernetes.io/instance: gatefold
     app.kubernetes.io/name: gatefold
     app.kubernetes.io/part-of: gatefold
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
 webhooks:
   - name: validate.gatefold.dev
     admissionReviewVersions: [v1]
@@ -871,7 +871,7 @@ metadata:
     app.kubernetes.io/instance: gatefold
     app.kubernetes.io/name: gatefold
     app.kubernetes.io/part-of: gatefold
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
     app.kubernetes.io/component: bind
 spec:
   failurePolicy: Fail
@@ -894,7 +894,7 @@ metadata:
     app.kubernetes.io/instance: gatefold
     app.kubernetes.io/name: gatefold
     app.kubernetes.io/part-of: gatefold
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
     app.kubernetes.io/component: cordon
 spec:
   failurePolicy: Fail
@@ -932,7 +932,7 @@ metadata:
     app.kubernetes.io/instance: gatefold
     app.kubernetes.io/name: gatefold
     app.kubernetes.io/part-of: gatefold
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
     app.kubernetes.io/component: share
 spec:
   failurePolicy: Fail
@@ -970,7 +970,7 @@ metadata:
     app.kubernetes.io/instance: gatefold
     app.kubernetes.io/name: gatefold
     app.kubernetes.io/part-of: gatefold
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
     app.kubernetes.io/component: repair
 spec:
   failurePolicy: Fail
@@ -996,7 +996,7 @@ metadata:
     app.kubernetes.io/instance: gatefold
     app.kubernetes.io/name: gatefold
     app.kubernetes.io/part-of: gatefold
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
     app.kubernetes.io/component: bind
 spec:
   policyName: gatefold-bind
@@ -1011,7 +1011,7 @@ metadata:
     app.kubernetes.io/instance: gatefold
     app.kubernetes.io/name: gatefold
     app.kubernetes.io/part-of: gatefold
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
     app.kubernetes.io/component: cordon
 spec:
   policyName: gatefold-cordon
@@ -1026,7 +1026,7 @@ metadata:
     app.kubernetes.io/instance: gatefold
     app.kubernetes.io/name: gatefold
     app.kubernetes.io/part-of: gatefold
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
     app.kubernetes.io/component: repair
 spec:
   policyName: gatefold-repair
@@ -1041,7 +1041,7 @@ metadata:
     app.kubernetes.io/instance: gatefold
     app.kubernetes.io/name: gatefold
     app.kubernetes.io/part-of: gatefold
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
     app.kubernetes.io/component: share
 spec:
   policyName: gatefold-share
