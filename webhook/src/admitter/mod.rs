@@ -22,6 +22,9 @@ use tracing::debug;
 
 use crate::{body::Received, confirm::Confirmer, rejection::Rejection};
 
+#[cfg(test)]
+mod tests;
+
 pub struct Admitter {
     pub mirror: Arc<Mirror>,
     pub vocabulary: Vocabulary,
