@@ -6,6 +6,8 @@ use std::{
     sync::Arc,
 };
 
+use rapidfuzz::distance::osa;
+
 use crate::{
     id::Digest,
     mapping::{Grant, Target},
@@ -222,7 +224,9 @@ impl<'a> Namespace<'a> {
         );
         // Each scope gives at least one name, and a namespace may bind more catalogs than there are neighbours.
         let neighbours = before.into_iter().rev().take(NEIGHBOURS).chain(after.into_iter().take(NEIGHBOURS));
-        let ranked: BTreeSet<_> = neighbours.map(|other| (strsim::osa_distance(&name, other), other)).collect();
+        // A tenant chooses how often this runs, and with what names. The textbook distance would take milliseconds.
+        let from_name = osa::BatchComparator::new(name.chars());
+        let ranked: BTreeSet<_> = neighbours.map(|other| (from_name.distance(other.chars()), other)).collect();
         ranked.into_iter().take(count).map(|(_, name)| name).collect()
     }
 }
@@ -246,6 +250,19 @@ mod tests {
         after.chunks(3).for_each(|part| later.apply_sharing(part.to_vec(), &earlier));
         assert!(std::ptr::eq(earlier.namespaces.get("same").unwrap(), later.namespaces.get("same").unwrap()));
         assert_eq!((earlier, later), (Table::from_iter(before), Table::from_iter(after)));
+    }
+
+    #[test]
+    fn swapped_letters_are_one_mistake_in_a_name_of_any_length() {
+        for start in [String::new(), "x".repeat(62), "é".repeat(100)] {
+            let names = ["abcd", "aaad", "zzzzzz"].map(|end| format!("{start}{end}"));
+            let table = Table::from_iter(names.iter().map(|name| Change::Mapping {
+                namespace: "team".into(),
+                name: name.clone(),
+                target: Some(preprogrammed(NLB0).into()),
+            }));
+            assert_eq!(table.namespace("team").nearest(&format!("{start}acbd"), 2), names[..2]);
+        }
     }
 
     #[test]

@@ -28,9 +28,11 @@ const HALF_A_REVIEW: &[u8] = b"POST /pods HTTP/1.1\r\nhost: localhost\r\ncontent
 
 pub async fn run(sandbox: &Arc<Sandbox>) -> Result<()> {
     let bed = start(sandbox, control_plane(1, 1))?;
-    // Enough for a refusal to make its longest search for similar names.
-    let names = (0..300).map(|n| function(&format!("arria10.dcp1.2-function-{n}"), ARRIA10, NLB3, "region"));
-    bed.kube.create_namespace("flood")?.apply(&list(names))?;
+    for (namespace, stem) in floods() {
+        // Enough for a refusal to make its longest search for similar names.
+        let names = (0..300).map(|n| function(&format!("{stem}-{n}"), ARRIA10, NLB3, "region"));
+        bed.kube.create_namespace(namespace)?.apply(&list(names))?;
+    }
     super::settle(&bed)?;
     let (endpoint, pid) = (webhook(&bed, 0)?, bed.gatefold()?.webhooks.replicas[0].id());
     let good = Load { endpoint: endpoint.clone(), reviews: [review("team", FUNCTION, 1)].into(), allowed: true };
@@ -51,14 +53,22 @@ pub async fn run(sandbox: &Arc<Sandbox>) -> Result<()> {
         report(format!("{label}: webhook"), format!("{:.0} MB, {} descriptors", megabytes(pid)?, descriptors(pid)?));
     }
 
-    let unknown = (0..1000).map(|n| review("flood", &format!("arria10.dcp1.2-function-{n}-typo"), 1));
-    let flood = Load { endpoint, reviews: unknown.collect(), allowed: false };
     let mut api = Api::connect(&bed.cluster).await?;
-    let (kept, before) = (good.connections().await?, api.requests_served("").await?);
-    let (refused, ()) = tokio::try_join!(flood.flat_out(PERIOD), observe("unknown names", &good, kept))?;
-    let requests = api.requests_served("").await? - before;
-    report("unknown names: flood", format!("{refused} refusals and {requests} API requests in {PERIOD:?}"));
+    for (namespace, stem) in floods() {
+        let unknown = (0..1000).map(|n| review(namespace, &format!("{stem}-{n}-typo"), 1));
+        let flood = Load { endpoint: endpoint.clone(), reviews: unknown.collect(), allowed: false };
+        let (kept, before) = (good.connections().await?, api.requests_served("").await?);
+        let (refused, ()) = tokio::try_join!(flood.flat_out(PERIOD), observe(namespace, &good, kept))?;
+        let requests = api.requests_served("").await? - before;
+        report(format!("{namespace}: flood"), format!("{refused} refusals and {requests} API requests in {PERIOD:?}"));
+    }
     Ok(())
+}
+
+/// Each flood's namespace, and how its names begin. With their endings, the long ones have the 63 characters that a
+/// resource's name may have.
+fn floods() -> [(&'static str, String); 2] {
+    [("unknown-names", "arria10.dcp1.2-function".to_owned()), ("long-unknown-names", "x".repeat(54))]
 }
 
 /// A good review that fails ends the benchmark.
