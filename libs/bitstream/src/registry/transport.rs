@@ -241,9 +241,6 @@ fn cause(error: reqwest::Error) -> String {
     }
     match cause.downcast_ref() {
         Some(rustls::Error::InvalidMessage(_)) => "it does not speak TLS; is it a plain HTTP registry?".into(),
-        Some(rustls::Error::InvalidCertificate(rustls::CertificateError::UnknownIssuer)) => {
-            "its certificate is signed by an unknown CA".into()
-        }
         Some(rustls::Error::InvalidCertificate(fault)) => gatefold_net::tls::explain(fault),
         _ => cause.to_string(),
     }
