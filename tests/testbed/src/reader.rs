@@ -1,6 +1,6 @@
 //! A shell in which to type the manual's commands as they are printed.
 
-use std::{env, fs, path::PathBuf};
+use std::{env, fs, path::PathBuf, process::Command};
 
 use anyhow::{Context, Result};
 
@@ -20,7 +20,11 @@ impl<'a> Reader<'a> {
     pub fn new(bed: &'a Testbed) -> Result<Self> {
         let kubeconfig = bed.sandbox.write("reader/kubeconfig", fs::read(&bed.kube.kubeconfig)?)?;
         let reader = Self { bed, home: bed.sandbox.folder.join("reader"), kubeconfig };
-        std::os::unix::fs::symlink(checkout("deploy"), reader.home.join("deploy"))?;
+        // A suite's tests have the same home.
+        let deploy = reader.home.join("deploy");
+        if !deploy.exists() {
+            std::os::unix::fs::symlink(checkout("deploy"), deploy)?;
+        }
         reader.run(&format!("kubectl config set-context --current --namespace={}", bed.kube.namespace))?;
         Ok(reader)
     }
@@ -29,17 +33,27 @@ impl<'a> Reader<'a> {
         Ok(fs::write(self.home.join(name), content)?)
     }
 
-    pub fn run(&self, commands: &str) -> Result<String> {
+    /// A program in the reader's home, with the reader's path and kubeconfig.
+    pub fn command(&self, program: &str) -> Result<Command> {
         let path = format!("{}:{}", env::current_exe()?.with_file_name("").display(), env::var("PATH")?);
-        let mut shell = process::command("sh")?;
-        shell.current_dir(&self.home).env("HOME", &self.home).env("PATH", path).env("KUBECONFIG", &self.kubeconfig);
+        let mut command = process::command(program)?;
+        command.current_dir(&self.home).env("HOME", &self.home).env("PATH", path).env("KUBECONFIG", &self.kubeconfig);
+        Ok(command)
+    }
+
+    pub fn run(&self, commands: &str) -> Result<String> {
+        let mut shell = self.command("sh")?;
         shell.env("SIMULATOR", self.bed.cards()?.root()).args(["-ec", &format!("{HELM_WITH_SIMULATOR}\n{commands}")]);
         process::output(&mut shell, "").with_context(|| commands.to_owned())
     }
 }
 
+/// The language and the body of each of a page's fenced blocks.
+pub fn fenced(page: &str) -> impl Iterator<Item = (&str, &str)> {
+    page.split("```").skip(1).step_by(2).filter_map(|block| block.split_once('\n'))
+}
+
 /// The bodies of a page's fenced blocks in one language.
 pub fn blocks<'a>(page: &'a str, language: &'a str) -> impl Iterator<Item = &'a str> {
-    let fenced = page.split("```").skip(1).step_by(2).filter_map(|block| block.split_once('\n'));
-    fenced.filter(move |(own, _)| *own == language).map(|(_, body)| body)
+    fenced(page).filter(move |(own, _)| *own == language).map(|(_, body)| body)
 }

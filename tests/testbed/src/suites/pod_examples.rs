@@ -14,6 +14,7 @@ use crate::{
     expect::mentions,
     ids::{NLB0, NLB0_RESOURCE},
     manifest::{Container, Pod},
+    reader::blocks,
     wait::eventually,
 };
 
@@ -23,7 +24,7 @@ const CAP_IPC_LOCK: u64 = 1 << 14;
 
 pub fn each_example_is_translated_and_admitted_up_to_the_level_that_it_names(bed: &Testbed) -> Result<()> {
     let page = fs::read_to_string(checkout("docs/pods.md"))?;
-    let examples = Vec::from_iter(page.split("```yaml\n").skip(1).filter_map(|rest| rest.split("```").next()));
+    let examples = Vec::from_iter(blocks(&page, "yaml"));
     assert_eq!(examples.len(), 4);
     for (rank, level) in LEVELS.into_iter().enumerate() {
         let kube = bed.namespace(level)?;

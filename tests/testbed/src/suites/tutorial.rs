@@ -8,6 +8,7 @@ use crate::{
     Testbed, checkout,
     playground::{Playground, SETUP},
     process,
+    reader::fenced,
     runner::Suite,
     tests,
     wait::{PATIENCE, within},
@@ -48,7 +49,7 @@ fn the_tutorials_commands_print_what_it_shows(bed: &Testbed) -> Result<()> {
 
 fn steps(page: &str) -> Vec<Step<'_>> {
     let mut steps = Vec::new();
-    for (language, body) in page.split("```").skip(1).step_by(2).filter_map(|block| block.split_once('\n')) {
+    for (language, body) in fenced(page) {
         match (language, steps.last_mut()) {
             ("sh", _) => steps.push(Step { commands: body, shown: "" }),
             ("text", Some(last)) => last.shown = body,

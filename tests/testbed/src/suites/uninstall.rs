@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::json;
 
 use super::applications::fixtures::Fleet;
-use crate::{Testbed, checkout, cluster::NODE, process};
+use crate::{Testbed, checkout, cluster::NODE, process, reader::blocks};
 
 const PAGE: &str = "docs/uninstall.md";
 /// How those names in Gatefold's domain begin that are no key of any object: resources, the API and CDI's kind.
@@ -64,7 +64,7 @@ pub fn the_manuals_commands_clear_the_nodes_of_gatefolds_keys_and_no_other(bed: 
 
     let page = fs::read_to_string(checkout(PAGE))?;
     let section = page.split_once("## Nodes' labels").context("the section is gone")?.1;
-    let script = section.split_once("```sh\n").and_then(|(_, rest)| rest.split("```").next()).context("no commands")?;
+    let script = blocks(section, "sh").next().context("no commands")?;
     let mut shell = process::command("sh")?;
     shell.args(["-e", "-c", script]).env("KUBECONFIG", &bed.kube.kubeconfig).env("HOME", bed.sandbox.path("home"));
     // The second run finds nothing left, which must be no error.

@@ -1,6 +1,6 @@
 //! Tests that need the chart, and so are listed in the suite `install`.
 
-use std::{env, fs};
+use std::fs;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
@@ -14,6 +14,7 @@ use crate::{
     expect::mentions,
     manifest::Pod,
     process,
+    reader::{Reader, blocks},
     simulator::Board,
     wait::eventually,
 };
@@ -21,15 +22,11 @@ use crate::{
 /// Runs the page's `sh` blocks as one script, in the test's namespace, and returns what they print.
 fn run_page(bed: &Testbed, page: &str) -> Result<String> {
     let text = fs::read_to_string(checkout(page))?;
-    let commands: String = text.split("```sh\n").skip(1).filter_map(|rest| rest.split("```").next()).collect();
-    let kubeconfig = bed.sandbox.write("reader/kubeconfig", fs::read(&bed.kube.kubeconfig)?)?;
-    let (home, plugins) = (bed.sandbox.path("reader"), process::find("kubectl-fpga")?.with_file_name(""));
-    let context = format!("kubectl config set-context --current --namespace={}", bed.kube.namespace);
-    let script = format!("trap 'kill $(jobs -p) 2>/dev/null || true' EXIT\n{context}\n{commands}");
+    let commands: String = blocks(&text, "sh").collect();
+    let script = format!("trap 'kill $(jobs -p) 2>/dev/null || true' EXIT\n{commands}");
 
-    let mut command = process::command("timeout")?;
-    command.args(["120", "bash", "-exuo", "pipefail", "-c", &script]).current_dir(&home).env("HOME", &home);
-    command.env("KUBECONFIG", kubeconfig).env("PATH", format!("{}:{}", plugins.display(), env::var("PATH")?));
+    let mut command = Reader::new(bed)?.command("timeout")?;
+    command.args(["120", "bash", "-exuo", "pipefail", "-c", &script]);
     process::output(&mut command, "").with_context(|| format!("the commands of {page}"))
 }
 
